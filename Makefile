@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+OLDEST := .transformers-oldest
+
+.PHONY: demo test test-oldest sweep
+
+demo: $(READY)
+	$(BIN)/hf-specsample generate --target HuggingFaceTB/SmolLM2-1.7B-Instruct \
+		--draft HuggingFaceTB/SmolLM2-135M-Instruct --max-new-tokens 96 --compare \
+		"Write a Python function that checks whether a number is prime."
+
+test: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -q
+
+# The tests again, on the oldest supported transformers.
+test-oldest: $(READY) $(OLDEST)
+	PYTHONPATH=$(OLDEST) $(BIN)/pytest -q
+
+# Every causal-LM architecture against plain generate; rewrites the table in docs/compatibility.md.
+sweep: $(READY)
+	$(BIN)/python -m tests.sweep docs/compatibility.md
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	touch $@
+
+$(OLDEST): | $(READY)
+	$(BIN)/pip install -q --no-deps --target $@ "transformers==5.17.0"

@@ -1,0 +1,53 @@
+"""What a speculative call did."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+# accepted: drafted and kept. recovered: the target's replacement for a rejected token.
+# bonus: the target's token after a fully accepted draft, or after none.
+Origin = Literal["accepted", "recovered", "bonus"]
+
+
+@dataclass
+class SpeculativeStats:
+    """The counts and times of one call.
+
+    Attributes:
+        new_tokens: Tokens generated; in a batch, those of the longest row.
+        rounds: Passes of the target, the one over the prompt included.
+        drafted: Tokens proposed, summed over the rows.
+        accepted: Proposed tokens that reached the output, summed over the rows.
+        accepted_by_position: `accepted`, split by the token's place in its draft.
+        draft_seconds: Time spent drafting, reading the prompt included.
+        target_seconds: Time spent scoring and verifying, reading the prompt included.
+        verification: The rule that ran, or None if stock `generate` took the call.
+        fallback: None, or why all or part of the call went without speculation.
+    """
+
+    new_tokens: int = 0
+    rounds: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    accepted_by_position: list[int] = field(default_factory=list)
+    draft_seconds: float = 0.0
+    target_seconds: float = 0.0
+    verification: str | None = None
+    fallback: str | None = None
+
+    @property
+    def acceptance_rate(self) -> float:
+        return self.accepted / self.drafted if self.drafted else 0.0
+
+    @property
+    def tokens_per_round(self) -> float:
+        return self.new_tokens / self.rounds if self.rounds else 0.0
+
+    def __str__(self) -> str:
+        if self.fallback and not self.rounds:
+            return f"no speculation: {self.fallback}"
+        line = (
+            f"{self.new_tokens} tokens in {self.rounds} rounds ({self.tokens_per_round:.2f} a round), "
+            f"{self.accepted} of {self.drafted} drafted tokens accepted ({self.acceptance_rate:.0%}), "
+            f"draft {self.draft_seconds:.2f} s, target {self.target_seconds:.2f} s, rule {self.verification}"
+        )
+        return f"{line}; fell back: {self.fallback}" if self.fallback else line
