@@ -1,0 +1,1 @@
+"""The round: propose, score, verify, commit."""

@@ -1,0 +1,1 @@
+"""One model behind `score` and `rewind`."""

@@ -1,0 +1,1 @@
+"""The exact rules and their randomness, as tensor functions."""

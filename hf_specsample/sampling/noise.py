@@ -1,0 +1,70 @@
+"""Random numbers, and the noise that the draft and the target share under the coupled rule."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Randomness:
+    """Draws from `generator`, or from torch's global generator for the device."""
+
+    def __init__(self, generator: torch.Generator | None = None) -> None:
+        self._generator = generator
+
+    def exponential(self, like: Tensor) -> Tensor:
+        return self._empty(like).exponential_(generator=self._generator).to(like.device)
+
+    def uniform(self, like: Tensor) -> Tensor:
+        return self._empty(like).uniform_(generator=self._generator).to(like.device)
+
+    def state(self, device: torch.device) -> Tensor:
+        if self._generator is not None or device.type == "cpu":
+            return (self._generator or torch.default_generator).get_state()
+        return torch.get_device_module(device).get_rng_state(device)
+
+    def restore(self, state: Tensor, device: torch.device) -> None:
+        if self._generator is not None or device.type == "cpu":
+            (self._generator or torch.default_generator).set_state(state)
+        else:
+            torch.get_device_module(device).set_rng_state(state, device)
+
+    def _empty(self, like: Tensor) -> Tensor:
+        device = like.device if self._generator is None else self._generator.device
+        return torch.empty(like.shape, dtype=torch.float32, device=device)
+
+
+class _Draw(NamedTuple):
+    noise: Tensor  # [batch, vocab]
+    before: Tensor  # the generator's state
+    after: Tensor
+
+
+class SharedNoise:
+    """One noise tensor for each output column, drawn in the order in which plain `generate` would draw them."""
+
+    def __init__(self, randomness: Randomness) -> None:
+        self._randomness = randomness
+        self._first = 0  # the column of _ahead[0]
+        self._ahead: list[_Draw] = []
+
+    def at(self, column: int, like: Tensor) -> Tensor:
+        while self._first + len(self._ahead) <= column:
+            before = self._randomness.state(like.device)
+            noise = self._randomness.exponential(like)
+            self._ahead.append(_Draw(noise, before, self._randomness.state(like.device)))
+        return self._ahead[column - self._first].noise
+
+    def advance(self, column: int) -> None:
+        """Columns before `column` are settled and have used their noise."""
+        del self._ahead[: max(column - self._first, 0)]
+        self._first = column
+
+    def give_back(self) -> None:
+        """Undo the draws for unsettled columns, unless that would replay numbers that someone else has drawn since."""
+        while self._ahead:
+            last = self._ahead.pop()
+            if not torch.equal(self._randomness.state(last.noise.device), last.after):
+                break
+            self._randomness.restore(last.before, last.noise.device)
+        self._ahead.clear()
