@@ -1,0 +1,69 @@
+"""Logits processors, split into those that may see a rejected prefix and those that may not."""
+
+import functools
+from collections.abc import Callable, Iterable
+
+import torch
+import transformers as tf
+from torch import Tensor
+
+from ..sampling.nucleus import outside_nucleus
+
+Processor = Callable[[Tensor, Tensor], Tensor]
+
+# Matched by exact type: a subclass may keep state.
+_STATELESS_NAMES = """
+    EncoderNoRepeatNGramLogitsProcessor EncoderRepetitionPenaltyLogitsProcessor EpsilonLogitsWarper EtaLogitsWarper
+    ExponentialDecayLengthPenalty ForcedBOSTokenLogitsProcessor ForcedEOSTokenLogitsProcessor
+    InfNanRemoveLogitsProcessor LogitNormalization MinLengthLogitsProcessor MinNewTokensLengthLogitsProcessor
+    MinPLogitsWarper NoBadWordsLogitsProcessor NoRepeatNGramLogitsProcessor RepetitionPenaltyLogitsProcessor
+    SequenceBiasLogitsProcessor SuppressTokensAtBeginLogitsProcessor SuppressTokensLogitsProcessor
+    TemperatureLogitsWarper TopHLogitsWarper TopKLogitsWarper TopPLogitsWarper TypicalLogitsWarper
+    WhisperTimeStampLogitsProcessor
+"""
+_STATELESS = {getattr(tf, name, None) for name in _STATELESS_NAMES.split()}
+_WORTH_A_FAST_PATH = 2048  # tokens in the vocabulary
+
+
+class Processors:
+    """Both models' way from logits to scores. Each call takes one column of the whole batch."""
+
+    def __init__(self, processors: Iterable[Processor]) -> None:
+        steps = [(_fastest(step), type(step) in _STATELESS) for step in processors]
+        self._all = [step for step, _ in steps]
+        self._stateless = [step for step, stateless in steps if stateless]
+
+    @property
+    def stateful(self) -> bool:
+        """Whether `for_target` must see committed columns only, once each and in order."""
+        return len(self._stateless) < len(self._all)
+
+    def for_target(self, ids: Tensor, logits: Tensor) -> Tensor:
+        return _apply(self._all, ids, logits)
+
+    def for_draft(self, ids: Tensor, logits: Tensor) -> Tensor:
+        return _apply(self._stateless, ids, logits)
+
+
+def _apply(steps: list[Processor], ids: Tensor, scores: Tensor) -> Tensor:
+    for step in steps:
+        scores = step(ids, scores)
+    return scores
+
+
+def _fastest(step: Processor) -> Processor:
+    return functools.partial(_top_p, step) if type(step) is tf.TopPLogitsWarper else step
+
+
+def _top_p(warper: tf.TopPLogitsWarper, ids: Tensor, scores: Tensor) -> Tensor:
+    suits = scores.is_cpu and scores.dtype == torch.float32 and scores.shape[1] >= _WORTH_A_FAST_PATH
+    if not (suits and not scores.requires_grad and _ties_break_alike()):
+        return warper(ids, scores)
+    return scores.masked_fill(outside_nucleus(scores, warper.top_p, warper.min_tokens_to_keep), warper.filter_value)
+
+
+@functools.cache
+def _ties_break_alike() -> bool:
+    """torch does not promise that its default sort is stable, and 16-bit logits are full of ties."""
+    scores = (torch.arange(2 * _WORTH_A_FAST_PATH, device="cpu") * 7 % 5).float()[None]
+    return torch.equal(tf.TopPLogitsWarper(0.5)(None, scores).isinf(), outside_nucleus(scores, 0.5, 1))
