@@ -30,6 +30,7 @@ class Stepper:
         # The keyword arguments (masks, positions) for each of the latest lengths. Only the model knows how to
         # extend them, and nothing knows how to shorten them.
         self._trail = deque([kwargs], maxlen=depth + 1)
+        self._widest = depth
         self._outputs: Any = None
 
     @property
@@ -71,6 +72,8 @@ class Stepper:
         self.length = length
 
     def _note(self, ids: Tensor, outputs: Any) -> Any:
+        if outputs.logits.shape[1] > self._widest:  # some models return a whole prompt's
+            outputs.logits = outputs.logits[:, -self._widest :].clone()
         self.length = ids.shape[1]
-        self._outputs = compat.without_logits(outputs)
+        self._outputs = outputs
         return outputs

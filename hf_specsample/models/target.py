@@ -82,7 +82,7 @@ class Target:
     def rewind(self, length: int) -> None:
         """Keep the first `length` tokens. Call it once after each pass, even if all stay: some caches trim then."""
         if self._recording and self._recording.cache is self.stepper.cache:
-            self._recording.crop(self.stepper.length - length)
+            caches.crop(self._recording.cache, self.stepper.length - length)
         self.stepper.rewind(length)
         self._before = None
 

@@ -1,0 +1,139 @@
+"""Whether scoring a block and rewinding gives what single steps give. When in doubt, the answer is no."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers as tf
+from torch import Tensor
+
+from . import caches, compat
+from .target import Target
+
+_verdicts: "weakref.WeakKeyDictionary[tf.PreTrainedModel, dict[Any, str | None]]" = weakref.WeakKeyDictionary()
+
+# The largest relative distance between logits that rounding explains.
+_TOLERANCE = {torch.float64: 3e-3, torch.float32: 3e-3, torch.float16: 0.03}
+_COARSE_TOLERANCE = 0.15
+_PROMPT, _STEPS, _JUNK = 4, 3, 2
+_TEXT_INPUTS = ("attention_mask", "position_ids", "token_type_ids", "encoder_outputs", "decoder_attention_mask")
+
+
+def why_not_exact(model: tf.PreTrainedModel, config: tf.GenerationConfig, kwargs: dict[str, Any]) -> str | None:
+    """`kwargs` are the call's own, after the pass over the prompt."""
+    return _known_obstacle(model, config, kwargs) or _remembered_self_check(model, kwargs)
+
+
+def _known_obstacle(model: tf.PreTrainedModel, config: tf.GenerationConfig, kwargs: dict[str, Any]) -> str | None:
+    cache = compat.cache_in(kwargs)
+    records = config.return_dict_in_generate
+    if any(module.training and _drops_out(module) for module in model.modules()):
+        return "the target is in training mode, with dropout"
+    if getattr(model.config.get_text_config(decoder=True), "expert_capacity", None):
+        return "the target's experts drop tokens when a pass holds several"
+    if not kwargs.get("use_cache", True):
+        if records and (config.output_hidden_states or config.output_attentions):
+            return "hidden states and attentions with use_cache=False need a pass for each token"
+        if any(isinstance(value, Tensor | dict) and name not in _TEXT_INPUTS for name, value in kwargs.items()):
+            return "use_cache=False is only speculated on for text ids"
+        return None if cache is None else "a cache was passed together with use_cache=False"
+    if cache is None:
+        return "the target keeps no cache that can be rewound"
+    if records and config.output_attentions and {type(layer) for layer in caches.layers(cache)} != {tf.DynamicLayer}:
+        return "attentions are only cut out of a block for full attention with a dynamic cache"
+    return caches.why_not_rewindable(cache)
+
+
+def _drops_out(module: torch.nn.Module) -> bool:
+    rates = [value for name, value in vars(module).items() if "drop" in name or "jitter" in name]
+    rates += [module.p] if isinstance(module, torch.nn.Dropout) else []
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
+
+
+def _remembered_self_check(model: tf.PreTrainedModel, kwargs: dict[str, Any]) -> str | None:
+    use_cache = kwargs.get("use_cache", True)
+    adapter = getattr(getattr(model.prepare_inputs_for_generation, "__self__", None), "active_peft_config", None)
+    key = (use_cache, model.dtype, compat.attention_kind(model), type(adapter), _tolerance(model))
+    known = _verdicts.setdefault(model, {})
+    if key not in known:
+        try:
+            with _own_position_offsets(model):
+                known[key] = _self_check(model, kwargs, use_cache)
+        except Exception as error:  # not remembered: the cause may pass, as a lack of memory does
+            return f"the target failed to score several tokens in one pass ({type(error).__name__}: {error})"
+    return known[key]
+
+
+def _self_check(model: tf.PreTrainedModel, call_kwargs: dict[str, Any], use_cache: bool) -> str | None:
+    """On a short padded batch: single steps, against a block that ends in junk, a rewind and one more step."""
+    device, width = _device(model, call_kwargs), model.config.get_text_config(decoder=True).vocab_size
+    ids = (torch.arange(2 * (_PROMPT + _STEPS + _JUNK), device=device).view(2, -1) * 7 + 11) % min(width, 53)
+    text, junk = ids[:, :-_JUNK], ids[:, -_JUNK:]
+
+    def start() -> Target:
+        target = Target(model, *_synthetic_call(model, text[:, :_PROMPT], call_kwargs, use_cache), _STEPS + _JUNK)
+        target.prefill(text[:, :_PROMPT])
+        return target
+
+    stepped = start()
+    expected = [stepped.score(text[:, : _PROMPT + step + 1]).logits[0] for step in range(_STEPS)]
+    blocked = start()
+    blocked.allow_blocks(None)
+    actual = blocked.score(torch.cat([text[:, :-1], junk], 1)).logits[: _STEPS - 1]
+    blocked.rewind(text.shape[1] - 1)
+    actual += blocked.score(text).logits
+    close = [_distance(*pair) <= _tolerance(model) for pair in zip(actual, expected, strict=True)]
+    if not all(close[:-1]):
+        return "the target gives other logits for several tokens in one pass than for one at a time"
+    return None if close[-1] else "the target gives other logits after its cache is rewound"
+
+
+def _device(model: tf.PreTrainedModel, kwargs: dict[str, Any]) -> torch.device:
+    tensors = (value for name in _TEXT_INPUTS if isinstance(value := kwargs.get(name), Tensor))
+    return next((tensor.device for tensor in tensors), compat.input_device(model))
+
+
+def _synthetic_call(
+    model: tf.PreTrainedModel, ids: Tensor, call_kwargs: dict[str, Any], use_cache: bool
+) -> tuple[tf.GenerationConfig, dict[str, Any]]:
+    settings: dict[str, Any] = dict(use_cache=use_cache, max_length=_PROMPT + _STEPS + _JUNK + 1)
+    if not model.config.is_encoder_decoder:
+        mask = torch.ones_like(ids)
+        mask[1, 0] = 0
+        return compat.prepared(model, ids, attention_mask=mask, **settings)
+    # The call's first row serves for both, so that the encoder does not run again.
+    encoded = call_kwargs["encoder_outputs"]
+    encoded = type(encoded)(**{name: value[[0, 0]] for name, value in encoded.items() if isinstance(value, Tensor)})
+    if (mask := call_kwargs.get("attention_mask")) is not None:
+        settings["attention_mask"] = mask[[0, 0]]
+    start = int(ids[0, 0])
+    return compat.prepared(
+        model, None, encoder_outputs=encoded, decoder_input_ids=ids, decoder_start_token_id=start, **settings
+    )
+
+
+def _tolerance(model: tf.PreTrainedModel) -> float:
+    rounded = torch.is_autocast_enabled(compat.input_device(model).type)
+    rounded = rounded or torch.get_float32_matmul_precision() != "highest"
+    return _COARSE_TOLERANCE if rounded else _TOLERANCE.get(model.dtype, _COARSE_TOLERANCE)
+
+
+def _distance(actual: Tensor, expected: Tensor) -> float:
+    """NaN if they differ in which logits are finite; tokens that the model itself rules out do not count."""
+    usable = expected.abs() < 1e4
+    actual, expected = (torch.where(usable, logits, 0) for logits in (actual, expected))
+    actual, expected = (logits - logits.mean(-1, keepdim=True) for logits in (actual, expected))
+    return float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-12)).max())
+
+
+@contextlib.contextmanager
+def _own_position_offsets(model: tf.PreTrainedModel) -> Iterator[None]:
+    """Some vision-language models keep the current prompt's position offsets on a module."""
+    saved = [(module, module.rope_deltas) for module in model.modules() if "rope_deltas" in vars(module)]
+    try:
+        yield
+    finally:
+        for module, offsets in saved:
+            module.rope_deltas = offsets

@@ -1,0 +1,123 @@
+"""The only file that knows private or version-dependent names in transformers."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import transformers as tf
+from torch import Tensor
+from transformers.generation import utils as generation
+
+CACHE_NAMES: tuple[str, ...] = tuple(generation.ALL_CACHE_NAMES)
+# `past_key_values` became `cache` after 5.17.
+CACHE_KEYWORD = "cache" if "cache" in CACHE_NAMES else "past_key_values"
+REWINDS_RECURRENT_STATE = "kwargs" in inspect.signature(tf.Cache.activate_past_recording).parameters
+
+
+def cache_in(values: Mapping[str, Any]) -> Any:
+    return next((values[name] for name in CACHE_NAMES if name in values and values[name] is not None), None)
+
+
+def cache_after(outputs: Mapping[str, Any] | None, kwargs: Mapping[str, Any]) -> Any:
+    cache = cache_in(outputs) if outputs is not None else None
+    return cache_in(kwargs) if cache is None else cache
+
+
+def base_model(model: Any) -> tf.PreTrainedModel:
+    """The transformers model inside PEFT's and `torch.compile`'s wrappers."""
+    model = getattr(model, "_orig_mod", model)
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def prefill(model: tf.PreTrainedModel, ids: Tensor, config: tf.GenerationConfig, kwargs: dict[str, Any]) -> Any:
+    return model._prefill(ids, config, kwargs, is_first_iteration=not getattr(config, "is_assistant", False))
+
+
+def extended(model: tf.PreTrainedModel, outputs: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """`kwargs` for one more token."""
+    return model._update_model_kwargs_for_generation(
+        outputs, dict(kwargs), is_encoder_decoder=model.config.is_encoder_decoder
+    )
+
+
+def restore_block(inputs: dict[str, Any], block: Tensor, model: tf.PreTrainedModel) -> None:
+    """PEFT's prompt learning trims the ids to the last one, assuming a single step."""
+    name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
+    if inputs.get(name) is not None and inputs[name].shape[1] == 1:
+        inputs[name] = block.to(inputs[name].device).contiguous()
+
+
+def compiles(model: tf.PreTrainedModel, config: tf.GenerationConfig, kwargs: dict[str, Any]) -> bool:
+    return bool(model._valid_auto_compile_criteria(kwargs, config))
+
+
+def decoding_forward(
+    model: tf.PreTrainedModel, config: tf.GenerationConfig, kwargs: dict[str, Any]
+) -> Callable[..., Any]:
+    """Compiled wherever plain `generate` would compile its steps."""
+    return model.get_compiled_call(config.compile_config) if compiles(model, config, kwargs) else model
+
+
+def pad_token(config: tf.GenerationConfig) -> int | None:
+    return None if config._pad_token_tensor is None else int(config._pad_token_tensor.flatten()[0])
+
+
+def generate_output(model: tf.PreTrainedModel, cache: Any, **fields: Any) -> Any:
+    encoder_decoder = model.config.is_encoder_decoder
+    kind = generation.GenerateEncoderDecoderOutput if encoder_decoder else generation.GenerateDecoderOnlyOutput
+    name = next(field.name for field in dataclasses.fields(kind) if field.name in CACHE_NAMES)
+    return kind(**fields, **{name: cache})
+
+
+# What a model's saved generation config might switch on and a helper pass has no use for.
+_NEUTRAL = dict.fromkeys(
+    "cache_implementation prefill_chunk_size stop_strings guidance_scale penalty_alpha dola_layers watermarking_config "
+    "prompt_lookup_num_tokens assistant_early_exit min_new_tokens max_new_tokens compile_config".split()
+) | dict(
+    do_sample=True,
+    num_beams=1,
+    num_return_sequences=1,
+    min_length=0,
+    use_cache=True,
+    token_healing=False,
+    output_attentions=False,
+    output_hidden_states=False,
+    synced_gpus=False,
+)
+
+
+def prepared(model: tf.PreTrainedModel, inputs: Tensor | None, **settings: Any) -> tuple[tf.GenerationConfig, dict[str, Any]]:
+    """The config and keyword arguments (cache, positions, encoder outputs) that `generate` would start from."""
+
+    def capture(model: Any, input_ids: Tensor, generation_config: Any, **kwargs: Any) -> Any:
+        del kwargs["logits_processor"], kwargs["stopping_criteria"]
+        return generation_config, kwargs
+
+    settings = _NEUTRAL | {"pad_token_id": 0, "eos_token_id": None} | settings
+    return tf.GenerationMixin.generate(model, inputs, custom_generate=capture, **settings)
+
+
+def replaces_sampling_loop(model: tf.PreTrainedModel) -> bool:
+    return type(model)._sample is not tf.GenerationMixin._sample
+
+
+def syncs_gpus(model: tf.PreTrainedModel, synced_gpus: bool | None) -> bool:
+    return bool(model._extract_generation_mode_kwargs(None, {}, synced_gpus, None, None)["synced_gpus"])
+
+
+def attention_kind(model: tf.PreTrainedModel) -> str:
+    return str(model.config._attn_implementation)
+
+
+def device_mesh(model: tf.PreTrainedModel) -> "torch.distributed.DeviceMesh | None":
+    return getattr(model, "_device_mesh", None)
+
+
+def input_device(model: tf.PreTrainedModel) -> torch.device:
+    """Where the model computes first. Offloaded weights report "meta", so accelerate's hook is asked."""
+    for module in model.modules():
+        if (device := getattr(getattr(module, "_hf_hook", None), "execution_device", None)) is not None:
+            return torch.device(device)
+    return model.device

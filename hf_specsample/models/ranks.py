@@ -1,0 +1,52 @@
+"""The processes that share one sharded target. They must take every decision alike, so the first takes them all."""
+
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+import transformers as tf
+from torch import Tensor
+
+from . import compat
+
+Value = TypeVar("Value")
+
+
+class Ranks:
+    """For a model that is not sharded, as under data parallelism, every method returns what it is given."""
+
+    def __init__(self, model: tf.PreTrainedModel | None = None) -> None:
+        self._group = None if model is None else _group_of(model)
+        self._device = None if model is None or self._group is None else model.device
+
+    @property
+    def sharded(self) -> bool:
+        return self._group is not None
+
+    @property
+    def leads(self) -> bool:
+        return self._group is None or dist.get_rank(self._group) == 0
+
+    def agree(self, tensor: Tensor) -> Tensor:
+        """The leader's `tensor`, which has the same shape on every rank."""
+        if self._group is None:
+            return tensor
+        shared = tensor.to(self._device, torch.long, copy=True).contiguous()
+        dist.broadcast(shared, dist.get_global_rank(self._group, 0), self._group)
+        return shared.to(tensor)
+
+    def agree_on(self, value: Value) -> Value:
+        if self._group is None:
+            return value
+        box = [value]
+        dist.broadcast_object_list(box, dist.get_global_rank(self._group, 0), self._group, self._device)
+        return box[0]
+
+
+def _group_of(model: tf.PreTrainedModel) -> "dist.ProcessGroup | None":
+    mesh = compat.device_mesh(model)
+    if mesh is None:
+        return None
+    if "tp" in (mesh.mesh_dim_names or ()):
+        mesh = mesh["tp"]
+    return mesh.get_group() if mesh.ndim == 1 and mesh.size() > 1 else None
