@@ -23,7 +23,9 @@ class Ledger:
 
     def blank_proposal(self, ids: Tensor, room: int) -> Proposal:
         """An empty draft after the committed `ids`, which may grow to `room` tokens."""
-        ahead = [sys.maxsize if padded else len(waiting) for padded, waiting in zip(self._padded, self._waiting, strict=True)]
+        ahead = [
+            sys.maxsize if padded else len(waiting) for padded, waiting in zip(self._padded, self._waiting, strict=True)
+        ]
         proposal = Proposal(ids, self._length, self.rows, ahead)
         if any(ahead):
             decided = [

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..drafters.base import Drafter, Guess, Proposal
-from ..drafters.controller import Controller, FixedLength, Report, Source
+from ..drafters.controller import FixedLength, Report, Source, TunedLength
 from ..drafters.lookup import LookupDrafter
 from ..models.clock import Clock
 from ..models.ranks import Ranks
@@ -18,7 +18,7 @@ from ..models.ranks import Ranks
 class Proposer:
     def __init__(
         self,
-        controller: Controller,
+        controller: FixedLength | TunedLength,
         drafter: Drafter | None,
         lookup: LookupDrafter | None,
         *,
@@ -32,7 +32,7 @@ class Proposer:
         self._may_discard, self._clock, self._ranks, self._fall_back = may_discard, clock, ranks, fall_back
         self._source: Source | None = None
         self._marks: list[Any] = []
-        self._guesses: list[Guess] = []
+        self._guesses: list[np.ndarray] = []  # a tuned round's tokens and confidences, each [2, batch]
         self._copy: tuple[np.ndarray, np.ndarray] | None = None
 
     @property
@@ -61,8 +61,8 @@ class Proposer:
         if self._drafter:
             self._guarded(self._drafter.rewind, length - 1)
         steps = [self._clock.seconds(*pair) for pair in zip(self._marks, self._marks[1:], strict=False)]
-        if (self._drafter or self._lookup) and not isinstance(self._controller, FixedLength):
-            self._teach(proposal)
+        if (self._drafter or self._lookup) and isinstance(self._controller, TunedLength):
+            self._teach(self._controller, proposal)
             scoring = seconds - sum(steps)
             self._controller.finish(Report(self._source, proposal.length, length - proposal.start, steps, scoring))
         return sum(steps)
@@ -82,15 +82,17 @@ class Proposer:
         drafter = {"model": self._drafter, "lookup": self._lookup, None: None}[self._source]
         if drafter is None:
             return
+        tuner = self._controller if isinstance(self._controller, TunedLength) else None
         self._marks.append(self._clock.mark())
-        while guess := self._guarded(drafter.propose, proposal):
+        more = True
+        while more and proposal.length < room and (guess := self._guarded(drafter.propose, proposal)):
             proposal.add(guess)
+            if tuner:
+                self._guesses.append(np.array(torch.stack([guess.token.float(), guess.confidence.float()]).tolist()))
+                more = tuner.wants_more(self._guesses[-1][1])
             self._marks.append(self._clock.mark())
-            if not self._controller.wants_more(guess.confidence) or proposal.length == room:
-                break
-        self._guesses = [guess._replace(probs=None) for guess in proposal.guesses]
-        if self._may_discard and (length := self._controller.worth_scoring()) is not None:
-            proposal.cut(length)
+        if tuner and self._may_discard:
+            proposal.cut(tuner.worth_scoring())
 
     def _follow_leader(self, proposal: Proposal, room: int) -> None:
         """Only the leader drafts. The others need its tokens, to feed their shards; their verdicts are not used."""
@@ -100,12 +102,11 @@ class Proposer:
             for column in tokens[:, tokens[0] >= 0].unbind(1):
                 proposal.add(Guess(column, torch.ones_like(column)))
 
-    def _teach(self, proposal: Proposal) -> None:
+    def _teach(self, tuner: TunedLength, proposal: Proposal) -> None:
         """Compare guesses with what was decided. Those that were never scored show as much as those that were."""
         lessons: dict[Source, tuple[np.ndarray, np.ndarray]] = {} if self._copy is None else {"lookup": self._copy}
         if self._source == "model" and self._guesses:
-            both = [torch.stack([guess.token.float(), guess.confidence], 1) for guess in self._guesses]
-            tokens, confidence = torch.stack(both, 1).cpu().numpy().transpose(2, 0, 1)
+            tokens, confidence = np.stack(self._guesses, 2)
             lessons["model"] = tokens, confidence
         for source, (tokens, confidence) in lessons.items():
             seen: list[tuple[float, bool]] = []
@@ -117,7 +118,7 @@ class Proposer:
                     if not seen[-1][1]:
                         break
             if seen:
-                self._controller.learn(source, *np.array(seen).T)
+                tuner.learn(source, *np.array(seen).T)
 
     def _guarded(self, method: Callable[[Any], Any], argument: Any) -> Any:
         """A draft must never be the reason that a call fails."""

@@ -85,10 +85,7 @@ class Verifier:
 
 def _alarms(proposal: Proposal, block: Block) -> Tensor:
     """Whether the target's block and the draft's logits held NaN, as [2, batch]."""
-    broken = torch.zeros_like(block.poisoned)
-    for guess in proposal.guesses:
-        if guess.broken is not None:
-            broken = broken | guess.broken
+    broken = torch.stack([torch.zeros_like(block.poisoned), *proposal.alarms]).any()
     return torch.stack([block.poisoned, broken])[:, None].expand(-1, len(proposal.ids))
 
 

@@ -36,6 +36,7 @@ class Proposal:
     ahead: list[int]  # how many columns from `start` on each row needs no guess for
     decided: Tensor | None = None  # [batch, columns]: those tokens, then UNDECIDED; None if no row is ahead
     guesses: list[Guess] = field(default_factory=list)
+    alarms: list[Tensor] = field(default_factory=list)  # each `Guess.broken`, those of guesses cut away too
 
     @property
     def length(self) -> int:
@@ -51,6 +52,7 @@ class Proposal:
             token = overrule(token, self.decided[:, self.length])
         self.ids = torch.cat([self.ids, token[:, None].to(self.ids.dtype)], 1)
         self.guesses.append(guess)
+        self.alarms += [] if guess.broken is None else [guess.broken]
 
     def cut(self, length: int) -> None:
         self.ids = self.ids[:, : self.start + length]

@@ -5,7 +5,7 @@ at that best rate. So a token is drafted if it is expected to yield more than it
 """
 
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal
 
 import numpy as np
 
@@ -32,31 +32,6 @@ class Report:
     scoring: float  # seconds
 
 
-class Controller(Protocol):
-    longest: int
-
-    def wants_prompt_read(self) -> bool: ...
-
-    def choose(self, ahead: list[int], room: int, has_model: bool, copy: np.ndarray | None) -> Source | None:
-        """Start a round. `copy` is the lookup's confidence, [batch, room]."""
-
-    def wants_more(self, confidence: "Readable") -> bool:
-        """Told of each drafted column in turn."""
-
-    def worth_scoring(self) -> int | None:
-        """How many of the drafted columns pay for their place in the target's pass; None for all."""
-
-    def learn(self, source: Source, confidence: np.ndarray, kept: np.ndarray) -> None: ...
-
-    def finish(self, report: Report) -> None: ...
-
-
-class Readable(Protocol):
-    """A tensor that may be on a device: reading it makes the host wait."""
-
-    def tolist(self) -> list[float]: ...
-
-
 class FixedLength:
     """Never looks at a clock, so that a seed reproduces under every rule."""
 
@@ -73,18 +48,6 @@ class FixedLength:
                 return "lookup"
         return "model" if has_model else None
 
-    def wants_more(self, confidence: Readable) -> bool:
-        return True
-
-    def worth_scoring(self) -> int | None:
-        return None
-
-    def learn(self, source: Source, confidence: np.ndarray, kept: np.ndarray) -> None:
-        """Nothing is tuned."""
-
-    def finish(self, report: Report) -> None:
-        """Nothing is tuned."""
-
 
 @dataclass
 class Experience:
@@ -92,7 +55,9 @@ class Experience:
 
     scoring: CostCurve = field(default_factory=CostCurve)
     step: Average = field(default_factory=Average)
-    acceptance: dict[Source, Acceptance] = field(default_factory=lambda: {"model": Acceptance(), "lookup": Acceptance()})
+    acceptance: dict[Source, Acceptance] = field(
+        default_factory=lambda: {"model": Acceptance(), "lookup": Acceptance()}
+    )
     rounds: int = 0
     idle_rounds: int = 0  # since the model last drafted
     probe_budget: float = 0.0  # in plain passes
@@ -120,6 +85,7 @@ class TunedLength:
         return self._known.idle_rounds < 2 * _PLAIN_EVERY
 
     def choose(self, ahead: list[int], room: int, has_model: bool, copy: np.ndarray | None) -> Source | None:
+        """Start a round. `copy` is the lookup's confidence, [batch, room]."""
         known = self._known
         self._source, self._probing, self._drafted = None, False, 0
         if known.scoring.measured < 2 or known.rounds % _PLAIN_EVERY == _PLAIN_EVERY - 1:
@@ -142,18 +108,19 @@ class TunedLength:
             self._chances, self._step_price = options[self._source]
         return self._source
 
-    def wants_more(self, confidence: Readable) -> bool:
+    def wants_more(self, confidence: np.ndarray) -> bool:
+        """Told of each drafted column in turn."""
         assert self._source is not None
-        chances = self._known.acceptance[self._source].chances(np.array(confidence.tolist()))
-        self._chances[:, self._drafted] = chances
+        self._chances[:, self._drafted] = self._known.acceptance[self._source].chances(confidence)
         self._drafted += 1
         if self._drafted < _PROBE_LENGTH and (self._probing or self._unmeasured()):
             return True
         values = self._values(self._chances, self._step_price)[self._drafted :]
         return not self._probing and bool(values.argmax() > 0)
 
-    def worth_scoring(self) -> int | None:
-        return int(self._values(self._chances, 0.0)[: self._drafted + 1].argmax()) if self._drafted else None
+    def worth_scoring(self) -> int:
+        """How many of the drafted columns pay for their place in the target's pass."""
+        return int(self._values(self._chances, 0.0)[: self._drafted + 1].argmax())
 
     def learn(self, source: Source, confidence: np.ndarray, kept: np.ndarray) -> None:
         self._known.acceptance[source].observe(confidence, kept)

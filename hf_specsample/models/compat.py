@@ -88,7 +88,9 @@ _NEUTRAL = dict.fromkeys(
 )
 
 
-def prepared(model: tf.PreTrainedModel, inputs: Tensor | None, **settings: Any) -> tuple[tf.GenerationConfig, dict[str, Any]]:
+def prepared(
+    model: tf.PreTrainedModel, inputs: Tensor | None, **settings: Any
+) -> tuple[tf.GenerationConfig, dict[str, Any]]:
     """The config and keyword arguments (cache, positions, encoder outputs) that `generate` would start from."""
 
     def capture(model: Any, input_ids: Tensor, generation_config: Any, **kwargs: Any) -> Any:
@@ -121,3 +123,7 @@ def input_device(model: tf.PreTrainedModel) -> torch.device:
         if (device := getattr(getattr(module, "_hf_hook", None), "execution_device", None)) is not None:
             return torch.device(device)
     return model.device
+
+
+def accepts(model: torch.nn.Module, argument: str) -> bool:
+    return argument in inspect.signature(base_model(model).forward).parameters

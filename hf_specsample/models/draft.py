@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import inspect
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -40,8 +39,8 @@ class Runner(Protocol):
     def logits(self, ids: Tensor) -> Tensor:
         """[batch, vocab], for the token after `ids`, which extend what it has read."""
 
-    def rewind(self, length: int) -> None:
-        """Forget whatever it has read beyond `length` columns."""
+    def rewind(self, length: int) -> bool:
+        """Forget whatever it has read beyond `length` columns. False if it cannot, and must be opened again."""
 
 
 class ModuleRunner:
@@ -55,34 +54,42 @@ class ModuleRunner:
 
     def open(self, ids: Tensor, inputs: DraftInputs, known: int) -> Tensor:
         cache = self._reusable_cache(known)
+        held = min(known, self._stepper.length) if self._stepper and cache is not None else None
         self._stepper = self._checkpoint = None
         ids = embeddable(ids.to(self._device), self._size)
         config, kwargs = self._prepare(ids, inputs, cache)
         prepare = self._wrapper.prepare_inputs_for_generation if self._learns_prompts() else None
         stepper = Stepper(self._model, config, kwargs, depth=inputs.depth, prepare=prepare)
-        outputs = stepper.read(ids, None if cache is None else ids.shape[1] - int(cache.get_seq_length()))
+        outputs = stepper.read(ids, None if held is None else ids.shape[1] - held)
         self._stepper, self._plain = stepper, caches.is_plain(stepper.cache)
+        self._save(stepper)
         return outputs.logits[:, -1]
 
     def logits(self, ids: Tensor) -> Tensor:
         stepper = self._stepper
         assert stepper is not None
         logits = stepper.step(embeddable(ids.to(self._device), self._size), 1).logits[:, -1]
-        if not self._plain and self._checkpoint is None:
-            # A round's first step reads committed tokens only. Other caches cannot be cut after several steps.
-            self._checkpoint = stepper.length, copy.deepcopy(caches.decoder_side(stepper.cache))
+        self._save(stepper)
         return logits
 
-    def rewind(self, length: int) -> None:
+    def rewind(self, length: int) -> bool:
         stepper, checkpoint, self._checkpoint = self._stepper, self._checkpoint, None
         if stepper is None or stepper.length <= length:
-            return
-        if self._plain:
+            return True
+        if self._plain and stepper.reaches(length):
             caches.crop(stepper.cache, stepper.length - length)
-        elif checkpoint:
+        elif checkpoint and checkpoint[0] <= length and stepper.reaches(checkpoint[0]):
             length, saved = checkpoint
             _restore(caches.decoder_side(stepper.cache), saved)
+        else:
+            return False
         stepper.rewind(length)
+        return True
+
+    def _save(self, stepper: Stepper) -> None:
+        """Sliding and recurrent caches cannot be cut after several steps, so they are copied after a round's first."""
+        if not self._plain and self._checkpoint is None:
+            self._checkpoint = stepper.length, copy.deepcopy(caches.decoder_side(stepper.cache))
 
     def _learns_prompts(self) -> bool:
         return bool(getattr(getattr(self._wrapper, "active_peft_config", None), "is_prompt_learning", False))
@@ -94,12 +101,11 @@ class ModuleRunner:
         if self._plain:
             caches.crop(stepper.cache, max(stepper.length - known, 0))
             return stepper.cache
-        return stepper.cache if stepper.length <= known and stepper.length == _held(stepper.cache) else None
+        return stepper.cache if stepper.length <= known else None
 
     def _prepare(self, ids: Tensor, inputs: DraftInputs, cache: Any) -> tuple[tf.GenerationConfig, dict[str, Any]]:
         model = self._model
-        accepted = inspect.signature(model.forward).parameters
-        extras = {name: _moved(value, model, self._device) for name, value in inputs.extras.items() if name in accepted}
+        extras = {name: _moved(value, model, self._device) for name, value in inputs.extras.items()}
         settings: dict[str, Any] = {"max_length": inputs.static_length or ids.shape[1] + 1}
         if cache is not None:
             settings[compat.CACHE_KEYWORD] = cache
@@ -119,7 +125,7 @@ class ModuleRunner:
             source = source if source.is_floating_point() else embeddable(source, self._size)
             return compat.prepared(model, source, **extras, **settings)
         config, kwargs = compat.prepared(model, prompt, **extras | {"attention_mask": mask}, **settings)
-        if inputs.encoded is not None and "encoder_outputs" in accepted:
+        if inputs.encoded is not None and compat.accepts(model, "encoder_outputs"):
             kwargs["encoder_outputs"] = (_moved(inputs.encoded[0], model, self._device),)
             if type(own := compat.cache_in(kwargs)) is tf.DynamicCache:
                 kwargs[compat.CACHE_KEYWORD] = tf.EncoderDecoderCache(own, tf.DynamicCache())
@@ -129,10 +135,6 @@ class ModuleRunner:
 def _embedding_rows(model: tf.PreTrainedModel) -> int:
     rows = getattr(model.get_input_embeddings(), "num_embeddings", None)
     return rows or model.config.get_text_config(decoder=True).vocab_size
-
-
-def _held(cache: Any) -> int | None:
-    return int(cache.get_seq_length()) if caches.layers(cache) else None
 
 
 def _restore(cache: Any, saved: Any) -> None:
@@ -158,11 +160,11 @@ _borrowers: Counter[torch.nn.Module] = Counter()
 
 
 @contextlib.contextmanager
-def evaluating(draft: torch.nn.Module, target: torch.nn.Module) -> Iterator[None]:
+def evaluating(draft: torch.nn.Module, target: torch.nn.Module | None) -> Iterator[None]:
     """Switch off the draft's dropout, which would use up the target's random numbers, until the last call ends."""
     with _lock:
         modules = [module for module in draft.modules() if module.training or module in _borrowers]
-        if modules:
+        if modules and target is not None:
             modules = list(set(modules) - set(target.modules()))
         _borrowers.update(modules)
         for module in modules:

@@ -23,7 +23,6 @@ class Reader:
         self._read: Tensor | None = None  # the ids that the runner holds, from column 0
         self._read_mask: Tensor | None = None
         self._is_open = False
-        self._opened_at = 0
         self._latest: Tensor | None = None
 
     def begin(self, inputs: DraftInputs, *, fuse: bool) -> None:
@@ -43,10 +42,10 @@ class Reader:
             if self._inputs.extras or self._inputs.encoded is not None:
                 self._read = read
                 return None
-            self._first, self._is_open, read = length - (self._context + 1) // 2, False, None
+            read = None
         if not self._is_open or read is None:
             self._latest = self._open(self._runner, ids, read)
-        elif length > read.shape[1] or self._latest is None:
+        elif length > read.shape[1]:
             self._latest = self._runner.logits(ids[:, self._first :])
         self._read, self._is_open = ids, True
         return self._latest
@@ -55,22 +54,17 @@ class Reader:
     def rewind(self, length: int) -> None:
         if self._runner is None or self._read is None or not self._is_open:
             return
-        if length < self._opened_at:  # it began again in the middle of this round
-            self._read = None
-            return
-        self._runner.rewind(length - self._first)
-        self._read, self._latest = self._read[:, :length], None
+        self._is_open = length > self._first and self._runner.rewind(length - self._first)
+        self._read = self._read[:, :length]
 
     def _open(self, runner: Runner, ids: Tensor, read: Tensor | None) -> Tensor:
         mask, length = self._inputs.mask, ids.shape[1]
         if mask is not None:
             mask = torch.nn.functional.pad(mask, (0, length - mask.shape[1]), value=1)
         known = 0 if read is None else self._common_columns(read, ids, mask)
-        if known <= self._first and (not self._context or length <= self._context):
-            self._first = known = 0
-        elif known <= self._first:
-            self._first = length - (self._context + 1) // 2 if self._context else 0
-        self._read_mask, self._opened_at = mask, length
+        if known <= self._first:
+            known, self._first = 0, length - (self._context + 1) // 2 if self._context and length > self._context else 0
+        self._read_mask = mask
         inputs = dataclasses.replace(self._inputs, mask=None if mask is None else mask[:, self._first :])
         return runner.open(ids[:, self._first :], inputs, max(known - self._first, 0))
 

@@ -65,6 +65,9 @@ class Stepper:
             compat.restore_block(inputs, ids[:, -count:], self._model)
         return self._note(ids, self._forward(**inputs, return_dict=True))
 
+    def reaches(self, length: int) -> bool:
+        return self.length - length < len(self._trail)
+
     def rewind(self, length: int) -> None:
         """Take back the keyword arguments. The cache is the caller's to crop or restore."""
         for _ in range(self.length - length):

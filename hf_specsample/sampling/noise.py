@@ -55,6 +55,11 @@ class SharedNoise:
             self._ahead.append(_Draw(noise, before, self._randomness.state(like.device)))
         return self._ahead[column - self._first].noise
 
+    def begin(self, column: int) -> None:
+        """Count from `column`, unless noise has been drawn ahead."""
+        if not self._ahead:
+            self._first = column
+
     def advance(self, column: int) -> None:
         """Columns before `column` are settled and have used their noise."""
         del self._ahead[: max(column - self._first, 0)]

@@ -1,0 +1,45 @@
+"""One speculative call's own arguments and results, which stock `generate` does not carry."""
+
+import threading
+import warnings
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..config import SpeculativeConfig
+from ..stats import SpeculativeStats
+
+_warned: "weakref.WeakKeyDictionary[torch.nn.Module, set[str]]" = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
+
+
+@dataclass
+class Request:
+    target: torch.nn.Module
+    config: SpeculativeConfig
+    draft: torch.nn.Module | None = None
+    early_exit: int | None = None
+    tokenizers: tuple[Any, Any] | None = None  # the target's and the draft's, if they differ
+    streamer: Any = None
+    prompt: Any = None  # the main input and the other arguments, as the caller gave them
+    arguments: dict[str, Any] = field(default_factory=dict)
+    stats: SpeculativeStats = field(default_factory=SpeculativeStats)
+    _generator: torch.Generator | None = None
+
+    def generator(self, device: torch.device) -> torch.Generator | None:
+        """One for the whole call, which for Whisper decodes many times."""
+        if self._generator is None and self.config.seed is not None:
+            self._generator = torch.Generator(device).manual_seed(self.config.seed)
+        return self._generator
+
+    def fall_back(self, reason: str) -> None:
+        """Give `reason` in the stats, and warn of it once for each target."""
+        self.stats.fallback = self.stats.fallback or reason
+        with _lock:
+            seen = _warned.setdefault(self.target, set())
+            new = reason not in seen
+            seen.add(reason)
+        if new:
+            warnings.warn(f"hf_specsample is not speculating as asked: {reason}.", stacklevel=2)

@@ -1,0 +1,1 @@
+"""CPU fast paths. Only `swap` may be imported without the `cpu` extra."""

@@ -1,0 +1,5 @@
+import contextlib
+
+
+def fast_products(models):
+    return contextlib.nullcontext()

@@ -1,0 +1,2 @@
+def fused_runner(d, r):
+    return None

@@ -1,0 +1,107 @@
+"""Taking the speculative arguments out of a call to `generate`."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers as tf
+
+from ..config import SpeculativeConfig, as_config, is_count
+from ..decoding.request import Request
+from ..drafters.early_exit import layer_count
+from ..drafters.other_tokenizer import same_tokens
+from ..models import compat
+
+_TRIGGERS = ("assistant_model", "speculative_config", "prompt_lookup_num_tokens", "assistant_early_exit")
+
+
+class Call:
+    """The arguments of one call. All but the first positional one go by name."""
+
+    def __init__(self, model: Any, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.model, self.base = model, compat.base_model(model)
+        self.args, self.kwargs = args, dict(kwargs)
+        if len(args) > 1:
+            names = _positional_names(stock) or _positional_names(self.base.generate)
+            named = dict(zip(names[1:], args[1:], strict=False))
+            if len(named) == len(args) - 1 and not named.keys() & kwargs.keys():
+                self.args, self.kwargs = args[:1], named | kwargs
+
+    def setting(self, name: str) -> Any:
+        """A generation setting as `generate` will resolve it."""
+        if name in self.kwargs:
+            return self.kwargs[name]
+        configs = (self.kwargs.get("generation_config"), self.base.generation_config)
+        return next((value for config in configs if (value := getattr(config, name, None)) is not None), None)
+
+    def speculates(self) -> bool:
+        return any(self.setting(name) is not None for name in _TRIGGERS)
+
+    def take(self, name: str) -> Any:
+        """Read a setting, and keep it from stock `generate` wherever it was set."""
+        value = self.setting(name)
+        self.kwargs.pop(name, None)
+        if self.setting(name) is not None:
+            self.kwargs[name] = None
+        return value
+
+
+def take_request(call: Call) -> Request:
+    """Raises for bad options, before any work is done."""
+    draft, early_exit = call.take("assistant_model"), call.take("assistant_early_exit")
+    if draft is not None and not (isinstance(draft, torch.nn.Module) and hasattr(draft, "generate")):
+        raise TypeError(f"assistant_model must be a model that can generate, not {type(draft).__name__}")
+    if early_exit is not None:
+        if draft is not None:
+            raise ValueError("give assistant_model or assistant_early_exit, not both")
+        if not (is_count(early_exit) and 0 < early_exit <= layer_count(call.base)):
+            layers = layer_count(call.base)
+            raise ValueError(f"assistant_early_exit must be a number of layers from 1 to {layers}, not {early_exit!r}")
+    request = Request(call.base, _take_config(call), draft, early_exit)
+    tokenizer, draft_tokenizer = call.kwargs.get("tokenizer"), call.kwargs.pop("assistant_tokenizer", None)
+    if draft is not None and draft_tokenizer is not None:
+        if tokenizer is None:
+            raise ValueError("assistant_tokenizer needs the target's tokenizer too: pass tokenizer=")
+        request.tokenizers = None if same_tokens(tokenizer, draft_tokenizer) else (tokenizer, draft_tokenizer)
+    names = ("inputs", call.base.main_input_name)
+    request.prompt = next((value for value in (*call.args, *map(call.kwargs.get, names)) if value is not None), None)
+    request.arguments = {name: value for name, value in call.kwargs.items() if value is not None and name != "inputs"}
+    return request
+
+
+def _take_config(call: Call) -> SpeculativeConfig:
+    config = as_config(call.take("speculative_config"))
+    # Every generation config holds a default for this, so only the call's own counts.
+    lengths = {"num_assistant_tokens": call.kwargs.pop("num_assistant_tokens", None)}
+    if (copied := call.take("prompt_lookup_num_tokens")) is not None:
+        if config.lookup is False:
+            raise ValueError("prompt_lookup_num_tokens asks for lookup, which speculative_config switches off")
+        config, lengths["prompt_lookup_num_tokens"] = dataclasses.replace(config, lookup=True), copied
+    for name, length in lengths.items():
+        if length is None:
+            continue
+        if not is_count(length):
+            raise ValueError(f"{name} must be an integer >= 0, not {length!r}")
+        if config.draft_length not in ("auto", length):
+            raise ValueError(f"{name}={length} contradicts the draft length of {config.draft_length} given beside it")
+        config = dataclasses.replace(config, draft_length=length)
+    return config
+
+
+def take_stop_strings(call: Call) -> None:
+    """Stock `generate` keeps the tokenizer from a custom loop, and then cannot make this criterion itself."""
+    tokenizer = call.kwargs.pop("tokenizer", None)
+    if tokenizer is None or call.setting("stop_strings") is None:
+        return
+    given = list(call.kwargs.get("stopping_criteria") or ())
+    strings = call.take("stop_strings")
+    if not any(type(criterion) is tf.StopStringCriteria for criterion in given):
+        given.insert(0, tf.StopStringCriteria(tokenizer, strings))
+    call.kwargs["stopping_criteria"] = tf.StoppingCriteriaList(given)
+
+
+def _positional_names(function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]

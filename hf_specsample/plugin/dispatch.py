@@ -1,0 +1,133 @@
+"""The one dispatcher behind every entry point."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import transformers as tf
+from torch import Tensor
+
+from ..config import as_config
+from ..decoding.request import Request
+from ..decoding.session import Session
+from ..kernels.swap import fast_products
+from ..models import compat
+from ..sampling.noise import Randomness
+from ..stats import SpeculativeStats
+from . import routing
+from .arguments import Call, take_request, take_stop_strings
+
+_last_stats: "weakref.WeakKeyDictionary[torch.nn.Module, SpeculativeStats]" = weakref.WeakKeyDictionary()
+
+
+def last_stats(model: torch.nn.Module) -> SpeculativeStats | None:
+    """The stats of the latest speculative call on `model` to finish, in any thread; None before the first."""
+    return _last_stats.get(compat.base_model(model))
+
+
+def dispatch(model: Any, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run `stock`, the `generate` that `model` would have had, with our loop in place of its own."""
+    call = Call(model, stock, args, kwargs)
+    if _is_ours(call.kwargs.get("custom_generate")) or not call.speculates():
+        return stock(*args, **{name: value for name, value in kwargs.items() if name != "speculative_config"})
+    streamer = None if call.kwargs.get("streamer") is None else _Stream(call.kwargs["streamer"])
+    try:
+        request, output = _route(call, stock, streamer)
+    finally:
+        if streamer is not None:
+            streamer.close()
+    _last_stats[call.base] = request.stats
+    if isinstance(output, tf.utils.ModelOutput):
+        output.speculative_stats = request.stats
+    return output
+
+
+def _route(call: Call, stock: Callable[..., Any], streamer: "_Stream | None") -> tuple[Request, Any]:
+    if streamer is not None:
+        call.kwargs["streamer"] = streamer
+    if reason := routing.why_untouched(call):
+        request = Request(call.base, as_config(call.take("speculative_config")))
+        return request, _run_stock(call, stock, request, reason)
+    request = take_request(call)
+    if reason := routing.why_without_draft(call):
+        return request, _run_stock(call, stock, request, reason)
+    request.streamer = streamer
+    take_stop_strings(call)
+    models = [model for model in (call.base, request.draft) if model is not None and request.config.fast_kernels]
+    with fast_products(models):
+        output = stock(*call.args, **call.kwargs | {"custom_generate": _decoder(request)})
+    if not request.stats.rounds:
+        request.fall_back(f"{type(call.base).__name__}.generate did not reach the standard decoding loop")
+    return request, output
+
+
+def _decoder(request: Request) -> Callable[..., Any]:
+    """A plain function, as PEFT and transformers inspect it. Stock `generate` calls it with everything prepared."""
+
+    def decode(
+        model: tf.PreTrainedModel,
+        input_ids: Tensor,
+        logits_processor: tf.LogitsProcessorList,
+        stopping_criteria: tf.StoppingCriteriaList,
+        generation_config: tf.GenerationConfig,
+        inputs_tensor: Tensor | None = None,
+        **model_kwargs: Any,
+    ) -> Any:
+        session = Session(request, model, input_ids, inputs_tensor, generation_config, model_kwargs)
+        output = session.run(logits_processor, stopping_criteria)
+        if request.streamer is not None:
+            request.streamer.end()
+        return output
+
+    return decode
+
+
+def _is_ours(custom_generate: Any) -> bool:
+    """An enabled model sees the call again when a wrapper or `hf_specsample.generate` has dispatched it."""
+    return getattr(custom_generate, "__module__", None) == __name__
+
+
+class _Stream:
+    """The caller's streamer, which must be ended after an exception too, or its reader would wait for ever."""
+
+    def __init__(self, streamer: Any) -> None:
+        self._streamer = streamer
+        self._open = True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._streamer, name)
+
+    def put(self, tokens: Tensor) -> None:
+        self._open = True
+        self._streamer.put(tokens)
+
+    def end(self) -> None:
+        self._open = False
+        self._streamer.end()
+
+    def close(self) -> None:
+        if self._open:
+            self.end()
+
+
+def _run_stock(call: Call, stock: Callable[..., Any], request: Request, reason: str) -> Any:
+    request.fall_back(reason)
+    with _seeded(request.config.seed, compat.input_device(call.base)):
+        return stock(*call.args, **call.kwargs)
+
+
+@contextlib.contextmanager
+def _seeded(seed: int | None, device: torch.device) -> Iterator[None]:
+    """Stock `generate` has no private generator, so the global one is borrowed and put back."""
+    if seed is None:
+        yield
+        return
+    randomness = Randomness()
+    before = randomness.state(device)
+    randomness.restore(torch.Generator(device).manual_seed(seed).get_state(), device)
+    try:
+        yield
+    finally:
+        randomness.restore(before, device)

@@ -1,0 +1,87 @@
+"""The ways in: a function, a switch on one model, and a mixin for a class."""
+
+import functools
+from typing import Any, TypeVar
+
+import torch
+import transformers as tf
+
+from ..models import compat
+from .dispatch import dispatch
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+def generate(model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """`model.generate(*args, **kwargs)` with speculative sampling, leaving `model` as it is."""
+    return dispatch(model, _require_generate(model), args, kwargs)
+
+
+def enable(model: Model) -> Model:
+    """Make `model.generate(assistant_model=...)` use speculative sampling, until `disable`. Returns `model`."""
+    _require_generate(model)
+    for part in _parts(model):
+        if not isinstance(vars(part).get("generate"), _Enabled):
+            vars(part)["generate"] = _Enabled(part, vars(part).get("generate"))
+    return model
+
+
+def disable(model: Model) -> Model:
+    """Undo `enable`. Returns `model`."""
+    for part in _parts(model):
+        if isinstance(enabled := vars(part).get("generate"), _Enabled):
+            del vars(part)["generate"]
+            if enabled.previous is not None:
+                vars(part)["generate"] = enabled.previous
+    return model
+
+
+class SpeculativeSamplingMixin:
+    """List it before the model class: `class Fast(SpeculativeSamplingMixin, LlamaForCausalLM)`."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if tf.GenerationMixin in cls.__mro__[: cls.__mro__.index(SpeculativeSamplingMixin)]:
+            raise TypeError(f"{cls.__name__} must list SpeculativeSamplingMixin before the model class")
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        return dispatch(self, super().generate, args, kwargs)  # type: ignore[misc]
+
+
+def hub_generate(*args: Any, model: tf.PreTrainedModel, **kwargs: Any) -> Any:
+    """For a `custom_generate` repository, which is called from inside the standard `generate` or in its place."""
+    given = {name: value for name, value in kwargs.items() if value is not None and name != "trust_remote_code"}
+    replaced = getattr(vars(model).get("generate"), "func", None) is not None and not _inside_generate(kwargs)
+    stock = type(model).generate if replaced else tf.GenerationMixin.generate
+    return dispatch(model, functools.partial(stock, model), args, given)
+
+
+def _inside_generate(kwargs: dict[str, Any]) -> bool:
+    return "negative_prompt_attention_mask" in kwargs  # it passes on all its arguments, given or not
+
+
+class _Enabled:
+    """An instance attribute in place of `generate`. Unlike a closure, it follows its model through pickle and copy."""
+
+    def __init__(self, model: torch.nn.Module, previous: Any) -> None:
+        self.model, self.previous = model, previous
+
+    @property
+    def __wrapped__(self) -> Any:
+        """The `generate` that it stands in for; `inspect.signature` reads this too."""
+        return self.previous or type(self.model).generate.__get__(self.model)  # type: ignore[attr-defined]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return dispatch(self.model, self.__wrapped__, args, kwargs)
+
+
+def _parts(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """A PEFT wrapper may change the inputs before its base sees them, and pipelines may call either."""
+    parts = dict.fromkeys([getattr(model, "_orig_mod", model), compat.base_model(model)])
+    return [part for part in parts if hasattr(type(part), "generate")]
+
+
+def _require_generate(model: Any) -> Any:
+    if not isinstance(model, torch.nn.Module) or not isinstance(compat.base_model(model), tf.GenerationMixin):
+        raise TypeError(f"expected a transformers model that can generate, not {type(model).__name__}")
+    return model.generate
