@@ -1,0 +1,118 @@
+"""From one row of a data set to an `Example`."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from .example import Example
+
+PROMPT_COLUMNS = ("prompt", "text", "messages", "conversations", "turns")
+_ANSWER_COLUMNS = ("answer", "completion", "response")
+_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
+
+
+def fold(name: Any) -> str:
+    return str(name).strip().casefold()
+
+
+def wanted_columns(column: str | None) -> tuple[str, ...]:
+    return PROMPT_COLUMNS if column is None else (fold(column),)
+
+
+def missing_column(found: list[Any], column: str | None) -> str:
+    names = ", ".join(repr(str(name)[:40]) for name in found) or "none"
+    wanted = f"column {column!r}" if column else f"prompt column ({', '.join(PROMPT_COLUMNS)})"
+    return f"no {wanted}; found {names}. Name the one with the prompts in --column"
+
+
+def to_example(record: Any, origin: str, column: str | None = None) -> Example:
+    """`record` is a prompt, a conversation, or a mapping with either in one of its columns."""
+    try:
+        if not isinstance(record, Mapping):
+            return Example(*_conversation(record), origin=origin)
+        name = _prompt_column(record, column)
+        cells = {fold(key): value for key, value in record.items() if key != name}
+        messages, answer = _conversation(_unpack(record[name], fold(name)))
+        if _is_text(cells.get("system")) and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": cells["system"]})
+        return Example(messages, answer or _answer(cells), _category(cells), origin)
+    except ValueError as error:
+        raise ValueError(f"{origin}: {error}") from None
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and bool(value.strip())
+
+
+def _prompt_column(record: Mapping[Any, Any], column: str | None) -> Any:
+    if column is not None and column in record:
+        return column
+    names = [name for name in record if fold(name) in wanted_columns(column)]
+    if not names:
+        raise ValueError(missing_column(list(record), column))
+    filled = [name for name in names if record[name] is not None]  # Arrow gives every row every column
+    if len(filled) > 1:
+        raise ValueError(f"{' and '.join(map(repr, filled))} could each be the prompt. Choose one with --column")
+    return (filled or names)[0]
+
+
+def _unpack(value: Any, name: str) -> Any:
+    if not isinstance(value, str) or name not in ("messages", "conversations", "turns") or value.lstrip()[:1] != "[":
+        return value
+    try:
+        return json.loads(value)  # a table keeps a conversation as JSON in one cell
+    except json.JSONDecodeError as error:
+        raise ValueError(f"the {name!r} cell is not valid JSON: {error.msg}") from None
+
+
+def _conversation(value: Any) -> tuple[list[dict[str, str]], str | None]:
+    if isinstance(value, list) and value and all(isinstance(turn, str) for turn in value):
+        value = value[0]  # Spec-Bench's later turns follow answers that the file does not have
+    if value is None or value == [] or (isinstance(value, str) and not value.strip()):
+        raise ValueError("the prompt is empty")
+    if isinstance(value, str):
+        return [{"role": "user", "content": value}], None
+    if not isinstance(value, list):
+        raise ValueError(f"the prompt must be text or a list of messages, not {type(value).__name__}")
+    messages = [_message(turn) for turn in value]
+    asked = [index for index, turn in enumerate(messages) if turn["role"] == "user"]
+    if not asked:
+        raise ValueError("the conversation has no user turn")
+    if not _is_text(messages[asked[-1]]["content"]):
+        raise ValueError("the last user turn is empty")
+    return messages[: asked[-1] + 1], _reply(messages[asked[-1] + 1 :])
+
+
+def _message(turn: Any) -> dict[str, str]:
+    cells = {fold(key): value for key, value in turn.items() if value is not None} if isinstance(turn, Mapping) else {}
+    role, content = cells.get("role", cells.get("from")), cells.get("content", cells.get("value"))
+    if isinstance(content, list):
+        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
+            raise ValueError("a message has a part that is not text")
+        content = "".join(part["text"] for part in content)
+    if not isinstance(role, str) or not isinstance(content, str):
+        raise ValueError(f"a message needs text in 'role' and 'content', or 'from' and 'value': {str(turn)[:80]}")
+    return {"role": _ROLES.get(fold(role), fold(role)), "content": content}
+
+
+def _reply(messages: list[dict[str, str]]) -> str | None:
+    first = messages[0] if messages else {}
+    return first["content"] if first.get("role") == "assistant" and _is_text(first["content"]) else None
+
+
+def _answer(cells: dict[str, Any]) -> str | None:
+    for value in map(cells.get, _ANSWER_COLUMNS):
+        if _is_text(value):
+            return value
+        if isinstance(value, int | float) and value == value:  # pandas writes NaN for a gap
+            return str(value)
+        if isinstance(value, list) and value and all(isinstance(turn, Mapping) and "role" in turn for turn in value):
+            return _reply([_message(turn) for turn in value])
+    return None
+
+
+def _category(cells: dict[str, Any]) -> str | None:
+    if cells.get("category") is not None:
+        return str(cells["category"]).strip() or None
+    suite, slash, _ = str(cells.get("task_id")).partition("/")  # "HumanEval/12"
+    return suite if slash else None

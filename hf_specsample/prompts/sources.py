@@ -1,0 +1,91 @@
+"""Files and data sets by name."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from . import formats
+from .example import Example
+from .records import to_example
+
+_READERS = {
+    ".txt": formats.text_records,
+    ".text": formats.text_records,
+    ".json": formats.json_records,
+    ".jsonl": formats.json_records,
+    ".ndjson": formats.json_records,
+    ".csv": formats.table_records,
+    ".tsv": formats.table_records,
+}
+_SUFFIXES = [*_READERS, ".parquet"]
+
+
+def read_examples(source: str, *, column: str | None = None, split: str | None = None) -> list[Example]:
+    """The prompts in a text, JSON Lines, JSON, CSV or Parquet file, a data set folder, or a data set on the Hub.
+
+    Args:
+        source: A path, or a Hub name with an optional configuration: `owner/name` or `owner/name:configuration`.
+        column: The column with the prompts. None looks for `prompt`, `text`, `messages`, `conversations` or `turns`.
+        split: The split of a folder or a Hub data set. None takes `train`, or the only one.
+
+    Raises:
+        ValueError: With the file, the line and the cause, for anything broken or ambiguous.
+    """
+    source = str(source)
+    path = Path(source).expanduser()
+    if path.is_file() and split is not None:
+        raise ValueError(f"{source}: a single file has no split {split!r}")
+    if path.is_file() and path.suffix.lower() != ".parquet":
+        records = _file_records(source, path, column)
+    elif path.exists() or (
+        path.suffix.lower() not in _SUFFIXES and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(:.+)?", source)
+    ):
+        records = ((f"{source}, row {row}", record) for row, record in enumerate(_dataset(source, path, split), 1))
+    else:
+        raise ValueError(f"{source}: no such file")
+    examples = [to_example(record, origin, column) for origin, record in records]
+    if not examples:
+        raise ValueError(f"{source}: there are no prompts in it")
+    return examples
+
+
+def _file_records(source: str, path: Path, column: str | None) -> Iterator[tuple[str, Any]]:
+    if (reader := _READERS.get(path.suffix.lower())) is None:
+        raise ValueError(f"{source}: cannot tell the format from the name. End it in one of {', '.join(_SUFFIXES)}")
+    try:
+        if (text := formats.decode(path)).strip():
+            yield from ((f"{source}, line {line}", record) for line, record in reader(text, column))
+    except formats.BrokenLine as error:
+        raise ValueError(f"{source}, {error}") from None
+    except OSError as error:
+        raise ValueError(f"{source}: {error.strerror}") from None
+
+
+def _dataset(source: str, path: Path, split: str | None) -> Any:
+    try:
+        import datasets
+    except ImportError:
+        raise ValueError(
+            f"{source} is not a text, JSON or CSV file, and other sources need: pip install 'hf_specsample[train]'"
+        ) from None
+    try:
+        if path.is_file():
+            return datasets.Dataset.from_parquet(str(path))
+        if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
+            loaded = datasets.load_from_disk(str(path))
+            return _choose(loaded if isinstance(loaded, dict) else {"train": loaded}, split)
+        name = [str(path)] if path.is_dir() else source.split(":", 1)
+        return (
+            _choose(datasets.load_dataset(*name), None) if split is None else datasets.load_dataset(*name, split=split)
+        )
+    except Exception as error:  # datasets, Arrow and the Hub client each have their own
+        problem = "cannot read it" if path.exists() else "no such file, and no data set of that name could be loaded"
+        raise ValueError(f"{source}: {problem}: {error.__cause__ or error}") from error
+
+
+def _choose(splits: dict[str, Any], split: str | None) -> Any:
+    name = split or (next(iter(splits)) if len(splits) == 1 else "train")
+    if name not in splits:
+        raise ValueError(f"it has no split {name!r}. Choose one of {', '.join(splits)} with --split")
+    return splits[name]
