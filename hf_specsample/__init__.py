@@ -1,8 +1,12 @@
 """Exact speculative sampling for Hugging Face transformers."""
 
+import importlib
+from types import ModuleType
+
 from .config import SpeculativeConfig
 from .plugin.dispatch import last_stats
 from .plugin.entry import SpeculativeSamplingMixin, disable, enable, generate
+from .plugin.loading import load_pair
 from .plugin.sampler import SpeculativeLogitsProcessor, SpeculativeSampler
 from .stats import SpeculativeStats
 
@@ -16,4 +20,12 @@ __all__ = [
     "enable",
     "generate",
     "last_stats",
+    "load_pair",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`hf_specsample.distill` is imported on first use, as it brings in transformers' Trainer."""
+    if name == "distill":
+        return importlib.import_module(".distill", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,69 @@
+"""Choosing a subcommand, and turning any failure into one line."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+# Each is a module of this package with `add_arguments(parser)` and `run(args)`.
+COMMANDS = {
+    "generate": "Stream a reply, and print how speculation went.",
+    "bench": "Measure drafts against plain and assisted generation.",
+    "distill": "Train a draft to agree with a target.",
+    "export": "Write a custom_generate repository or a Space for the Hub.",
+}
+_PROGRAM = "hf-specsample"
+_SELF_EXPLAINING = (ValueError, TypeError, OSError, ImportError, MemoryError)
+
+
+class _UsageError(Exception):
+    pass
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise _UsageError(f"{message} (see {self.prog} --help)")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 2 for bad usage, 1 for any other failure."""
+    try:
+        _run(list(sys.argv[1:] if argv is None else argv))
+    except _UsageError as error:
+        return _fail(str(error), 2)
+    except KeyboardInterrupt:
+        return _fail("interrupted", 130)
+    except BrokenPipeError:
+        # The reader has gone, as under `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        if os.environ.get("HF_SPECSAMPLE_TRACEBACK"):
+            raise
+        clear = isinstance(error, _SELF_EXPLAINING) and str(error)
+        return _fail(clear or f"{type(error).__name__}: {error}", 1)
+    return 0
+
+
+def _run(argv: list[str]) -> None:
+    parser = _Parser(
+        prog=_PROGRAM,
+        description="Exact speculative sampling for Hugging Face transformers.",
+        epilog="Set HF_SPECSAMPLE_TRACEBACK=1 to see where an error came from.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    chosen = next((word for word in argv if not word.startswith("-")), None)
+    for name, summary in COMMANDS.items():
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        if name == chosen:  # the others may need extras that are not installed
+            module = importlib.import_module(f".{name}", __package__)
+            module.add_arguments(subparser)
+    args = parser.parse_args(argv)
+    module.run(args)
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"{_PROGRAM}: error: {' '.join(message.split())}", file=sys.stderr)
+    return status

@@ -1,0 +1,178 @@
+"""Loading a target with its drafts."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..config import is_count
+from ..drafters.other_tokenizer import same_tokens
+from ..models import compat
+from .checkpoints import Checkpoint
+from .entry import enable
+from .planning import Budget, Device, Footprint, label, readable
+
+logger = logging.getLogger("hf_specsample")
+
+CACHE_TOKENS = 2048
+STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
+_SHARDING = ("tp_plan", "device_mesh", "distributed_config")
+
+Name = str | os.PathLike[str]
+
+
+class TokenizerMismatch(ValueError):
+    """Each front end adds its own way to allow the pair."""
+
+
+class Draft(NamedTuple):
+    name: str
+    model: Any
+    tokenizer: Any  # None if it shares the target's
+
+
+class Models(NamedTuple):
+    target: Any
+    drafts: list[Draft]
+    tokenizer: Any
+
+
+def load_pair(
+    target: Name,
+    draft: Name | None = None,
+    *,
+    device_map: Any = "auto",
+    max_memory: Mapping[Device, int | str] | None = None,
+    offload_folder: Name | None = None,
+    dtype: torch.dtype | str = "auto",
+    draft_device: Device | torch.device | None = None,
+    cache_tokens: int = CACHE_TOKENS,
+    other_tokenizer: bool = False,
+    trust_remote_code: bool = False,
+    **target_options: Any,
+) -> tuple[Any, Any, Any]:
+    """`(target, draft, tokenizer)`, with the target enabled. Each name is a Hub id, a folder or a PEFT adapter.
+
+    Args:
+        device_map: With "auto" or another of accelerate's strategies, the draft goes whole on the fastest device that
+            holds it and the target is split or offloaded over the rest. A device or a dict places the target as given.
+        max_memory: What both models and their caches may take on each device, such as `{0: "20GB", "cpu": "60GB"}`.
+        offload_folder: For offloaded weights that cannot be read from the checkpoint in place.
+        dtype: For both models. "auto" keeps each one's saved type.
+        draft_device: Overrides the choice of the draft's device.
+        cache_tokens: How many tokens, over all rows of a batch, to keep cache room for.
+        other_tokenizer: Allow a draft with another tokenizer, which `generate` then needs as `assistant_tokenizer`.
+        target_options: Passed to the target's `from_pretrained`.
+    """
+    try:
+        models = load_models(
+            target,
+            [] if draft is None else [draft],
+            device_map=device_map,
+            max_memory=max_memory,
+            offload_folder=offload_folder,
+            dtype=dtype,
+            draft_device=draft_device,
+            cache_tokens=cache_tokens,
+            other_tokenizer=other_tokenizer,
+            trust_remote_code=trust_remote_code,
+            **target_options,
+        )
+    except TokenizerMismatch as error:
+        advice = "pass other_tokenizer=True here, and tokenizer= and assistant_tokenizer= to generate"
+        raise ValueError(f"{error}; to draft through text, {advice}") from None
+    return models.target, models.drafts[0].model if models.drafts else None, models.tokenizer
+
+
+def load_models(
+    target_name: Name,
+    draft_names: Sequence[Name],
+    *,
+    device_map: Any,
+    max_memory: Mapping[Device, int | str] | None,
+    dtype: torch.dtype | str,
+    draft_device: Device | torch.device | None,
+    cache_tokens: int,
+    other_tokenizer: bool,
+    trust_remote_code: bool,
+    **target_options: Any,
+) -> Models:
+    """`load_pair` for any number of drafts. Everything that can be checked is checked before a weight is read."""
+    if not is_count(cache_tokens):
+        raise ValueError(f"cache_tokens must be an integer >= 0, not {cache_tokens!r}")
+    dtype = _as_dtype(dtype)
+    sharded = any(target_options.get(name) is not None for name in _SHARDING)
+    planned = device_map in STRATEGIES and not sharded
+    if max_memory is not None and not planned:
+        raise ValueError('max_memory needs a device_map that plans, such as "auto", and a target that is not sharded')
+    target = Checkpoint.find(target_name, trust_remote_code)
+    drafts = [Checkpoint.find(name, trust_remote_code) for name in draft_names]
+    if (tokenizer := target.tokenizer()) is None:
+        raise OSError(f"{target.name!r} has no tokenizer; save one beside it with tokenizer.save_pretrained")
+    tokenizers = [_own_tokenizer(draft, target, tokenizer, allowed=other_tokenizer) for draft in drafts]
+
+    devices = [draft_device] * len(drafts)
+    if planned:
+        devices, target_options["max_memory"] = _plan(target, drafts, max_memory, dtype, cache_tokens, draft_device)
+    model = target.load(device_map=None if sharded else device_map, dtype=dtype, **target_options)
+    logger.info("target %s: %s", target.name, _describe(compat.base_model(model)))
+    loaded = []
+    for draft, device, own in zip(drafts, devices, tokenizers, strict=True):
+        device = compat.input_device(compat.base_model(model)) if device is None else device
+        loaded.append(Draft(draft.name, draft.load(device_map={"": device}, dtype=dtype), own))
+        logger.info("draft %s: whole on %s", draft.name, label(device))
+    return Models(enable(model), loaded, tokenizer)
+
+
+def _as_dtype(dtype: Any) -> torch.dtype | str:
+    resolved = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+    if resolved != "auto" and not (isinstance(resolved, torch.dtype) and resolved.is_floating_point):
+        raise ValueError(f'dtype must be "auto" or a floating-point type such as "bfloat16", not {dtype!r}')
+    return resolved
+
+
+def _own_tokenizer(draft: Checkpoint, target: Checkpoint, tokenizer: Any, *, allowed: bool) -> Any:
+    """The draft's tokenizer if it differs from the target's. A draft saved without one is taken to share it."""
+    own = draft.tokenizer()
+    if own is None or same_tokens(tokenizer, own):
+        return None
+    if not allowed:
+        raise TokenizerMismatch(f"the draft {draft.name!r} and the target {target.name!r} have different tokenizers")
+    return own
+
+
+def _plan(
+    target: Checkpoint,
+    drafts: list[Checkpoint],
+    max_memory: Mapping[Device, int | str] | None,
+    dtype: torch.dtype | str,
+    cache_tokens: int,
+    draft_device: Device | torch.device | None,
+) -> tuple[list[Any], dict[Device, int]]:
+    """Each draft's device, and the bytes left for the target's weights."""
+    budget = Budget(max_memory)
+    sizes = [Footprint.of(checkpoint.skeleton(dtype), cache_tokens) for checkpoint in (target, *drafts)]
+    devices = [
+        budget.place_draft(draft.name, size, draft_device) for draft, size in zip(drafts, sizes[1:], strict=True)
+    ]
+    room = budget.for_target(target.name, sizes[0])
+    logger.info(
+        "keeping %s for the caches of %d tokens; the target's %s of weights may use %s",
+        readable(sum(size.cache for size in sizes)),
+        cache_tokens,
+        readable(sizes[0].weights),
+        ", ".join(f"{readable(size)} on {label(device)}" for device, size in room.items()),
+    )
+    return devices, room
+
+
+def _describe(model: Any) -> str:
+    places = getattr(model, "hf_device_map", None) or {"": model.device}
+    sizes: Counter[str] = Counter()
+    for name, weight in model.named_parameters():
+        owners = [module for module in places if not module or f"{name}.".startswith(f"{module}.")]
+        sizes[label(places[max(owners, key=len)] if owners else weight.device)] += weight.nbytes
+    return ", ".join(f"{readable(size)} on {place}" for place, size in sizes.items())
