@@ -1,6 +1,5 @@
 """The ways in: a function, a switch on one model, and a mixin for a class."""
 
-import functools
 from typing import Any, TypeVar
 
 import torch
@@ -46,18 +45,6 @@ class SpeculativeSamplingMixin:
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         return dispatch(self, super().generate, args, kwargs)  # type: ignore[misc]
-
-
-def hub_generate(*args: Any, model: tf.PreTrainedModel, **kwargs: Any) -> Any:
-    """For a `custom_generate` repository, which is called from inside the standard `generate` or in its place."""
-    given = {name: value for name, value in kwargs.items() if value is not None and name != "trust_remote_code"}
-    replaced = getattr(vars(model).get("generate"), "func", None) is not None and not _inside_generate(kwargs)
-    stock = type(model).generate if replaced else tf.GenerationMixin.generate
-    return dispatch(model, functools.partial(stock, model), args, given)
-
-
-def _inside_generate(kwargs: dict[str, Any]) -> bool:
-    return "negative_prompt_attention_mask" in kwargs  # it passes on all its arguments, given or not
 
 
 class _Enabled:

@@ -1,0 +1,1 @@
+"""What goes to the Hugging Face Hub: a `custom_generate` repository, and a demo for a Space."""

@@ -1,0 +1,60 @@
+"""The files of an export, as a mapping from path to text."""
+
+import importlib.metadata
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from . import templates
+
+_DISTRIBUTION = "hf_specsample"
+_PACKAGE = Path(__file__).parents[1]
+
+
+def repository_files(name: str) -> dict[str, str]:
+    """A `custom_generate` repository, which the card's examples load as `name`."""
+    sources, fields = _sources(), _fields()
+    return {
+        "README.md": templates.CARD.format(name=name, **fields),
+        "custom_generate/generate.py": templates.SHIM.format(**fields),
+        "custom_generate/unpack.py": sources["hub/unpack.py"],
+        "custom_generate/sources.py": _bundle(sources),
+        "custom_generate/requirements.txt": _requirements(),
+    }
+
+
+def space_files() -> dict[str, str]:
+    """A Space is checked out whole, so the package goes in as an ordinary folder."""
+    fields = _fields()
+    return {
+        "README.md": templates.SPACE_CARD.format(**fields),
+        "app.py": templates.APP.format(**fields),
+        "requirements.txt": _requirements(extra="cpu"),
+    } | {f"hf_specsample/{path}": text for path, text in _sources().items()}
+
+
+def _fields() -> dict[str, str]:
+    return dict(version=importlib.metadata.version(_DISTRIBUTION), target=templates.TARGET, draft=templates.DRAFT)
+
+
+def _sources() -> dict[str, str]:
+    paths = sorted(_PACKAGE.rglob("*.py"))
+    return {path.relative_to(_PACKAGE).as_posix(): path.read_text(encoding="utf-8") for path in paths}
+
+
+def _bundle(sources: dict[str, str]) -> str:
+    """A literal for each line: open to review, yet hidden from the loader's search for lines that import."""
+    lines = ['"""The source of hf_specsample, file by file."""', "", "SOURCES = {"]
+    for path, text in sources.items():
+        quoted = [f"        {line!r}" for line in text.splitlines(keepends=True) or [""]]
+        lines += [f"    {path!r}: (", *quoted, "    ),"]
+    return "\n".join([*lines, "}", ""])
+
+
+def _requirements(extra: str = "") -> str:
+    """One bound a line, since transformers checks only the first on each."""
+    lines = []
+    for requirement in map(Requirement, importlib.metadata.requires(_DISTRIBUTION) or ()):
+        if requirement.marker is None or requirement.marker.evaluate({"extra": extra}):
+            lines += [f"{requirement.name}{bound}\n" for bound in sorted(map(str, requirement.specifier)) or [""]]
+    return "".join(lines)
