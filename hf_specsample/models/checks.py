@@ -84,7 +84,7 @@ def _self_check(model: tf.PreTrainedModel, call_kwargs: dict[str, Any], use_cach
     actual = blocked.score(torch.cat([text[:, :-1], junk], 1)).logits[: _STEPS - 1]
     blocked.rewind(text.shape[1] - 1)
     actual += blocked.score(text).logits
-    close = [_distance(*pair) <= _tolerance(model) for pair in zip(actual, expected, strict=True)]
+    close = [distance(*pair) <= _tolerance(model) for pair in zip(actual, expected, strict=True)]
     if not all(close[:-1]):
         return "the target gives other logits for several tokens in one pass than for one at a time"
     return None if close[-1] else "the target gives other logits after its cache is rewound"
@@ -120,8 +120,8 @@ def _tolerance(model: tf.PreTrainedModel) -> float:
     return _COARSE_TOLERANCE if rounded else _TOLERANCE.get(model.dtype, _COARSE_TOLERANCE)
 
 
-def _distance(actual: Tensor, expected: Tensor) -> float:
-    """NaN if they differ in which logits are finite; tokens that the model itself rules out do not count."""
+def distance(actual: Tensor, expected: Tensor) -> float:
+    """The worst row's relative distance between centred logits. Tokens that the model rules out do not count."""
     usable = expected.abs() < 1e4
     actual, expected = (torch.where(usable, logits, 0) for logits in (actual, expected))
     actual, expected = (logits - logits.mean(-1, keepdim=True) for logits in (actual, expected))

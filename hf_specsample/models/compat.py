@@ -127,3 +127,8 @@ def input_device(model: tf.PreTrainedModel) -> torch.device:
 
 def accepts(model: torch.nn.Module, argument: str) -> bool:
     return argument in inspect.signature(base_model(model).forward).parameters
+
+
+def learns_prompts(model: torch.nn.Module) -> bool:
+    """Whether this is a PEFT wrapper that adds virtual tokens, without which its base is another model."""
+    return bool(getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False))

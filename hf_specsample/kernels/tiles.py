@@ -1,0 +1,102 @@
+"""The innermost loops, as vector code. Auto-vectorising does not keep a tile of sums in registers."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from .emitter import BFLOAT16, FLOAT, FLOATS, I64, INTS, ITEM_BYTES, LANES, LINE, PAIRS, REGISTERS, Emitter
+from .intrinsics import operation
+
+STEP = 32  # weights of one row taken in one iteration
+PANEL = 16  # weight rows that share one pass over the inputs
+GROUP = 6  # most input rows in a tile
+DEPTH = 8  # rows of a transposed weight taken at once
+VECTOR_BYTES = 4 * LANES
+
+
+@intrinsic(prefer_literal=True)
+def add_dots(_: Any, storage: Any, rows: Any, weights: Any, inputs: Any, sums: Any, ahead: Any) -> Any:
+    """Add the products of `PANEL` weight rows and `rows` input rows to `sums`, [PANEL, GROUP, LANES].
+
+    `weights` is (address, bytes a row, steps), `inputs` the address of [steps, rows, STEP], and `ahead` is
+    (address, bytes): for each cache line of weights read, a prefetch goes that much further on from there.
+    """
+
+    def body(emit: Emitter, storage: int, rows: ir.Value, weights: Any, inputs: Any, sums: Any, ahead: Any) -> None:
+        weights, ahead = (cgutils.unpack_tuple(emit.builder, part) for part in (weights, ahead))
+        for count in range(1, GROUP + 1):
+            with emit.builder.if_then(emit.builder.icmp_signed("==", rows, I64(count))):
+                _emit_dots(emit, storage, count, weights, emit.pointer(inputs), emit.pointer(sums), ahead)
+
+    triple, pair = types.UniTuple(types.int64, 3), types.UniTuple(types.int64, 2)
+    return operation(types.void, [storage, types.int64, triple, types.int64, types.int64, pair], body)
+
+
+def _emit_dots(emit: Emitter, storage: int, rows: int, weights: Any, inputs: Any, sums: Any, ahead: Any) -> None:
+    builder, (address, stride, steps), (ahead_address, pace) = emit.builder, weights, ahead
+    height = 4 if 4 * rows + 5 <= REGISTERS else 2
+    lines = height * STEP * ITEM_BYTES[storage] // LINE
+    kind, vectors = (INTS, 1) if storage == PAIRS else (FLOATS, STEP // LANES)
+    cells = [(line, row) for line in range(height) for row in range(rows)]
+    registers = {cell: cgutils.alloca_once(builder, FLOATS) for cell in cells}
+    with cgutils.for_range(builder, I64(PANEL // height)) as tile:
+        tile_sums = emit.at(sums, tile.index, height * GROUP * VECTOR_BYTES)
+        homes = {(line, row): emit.at(tile_sums, (line * GROUP + row) * VECTOR_BYTES) for line, row in cells}
+        first = emit.at(emit.pointer(address), builder.mul(tile.index, I64(height)), stride)
+        for cell in cells:
+            builder.store(emit.load(homes[cell]), registers[cell])
+        with cgutils.for_range(builder, steps) as step:
+            done = builder.mul(builder.add(builder.mul(tile.index, steps), step.index), I64(lines))
+            for line in range(lines):
+                emit.prefetch(emit.at(emit.at(emit.pointer(ahead_address), done, pace), line, pace))
+            column = emit.at(first, step.index, STEP * ITEM_BYTES[storage])
+            values = emit.at(inputs, step.index, rows * vectors * VECTOR_BYTES)
+            for vector in range(vectors):
+                factors = [_weights(emit, storage, emit.at(column, line, stride), vector) for line in range(height)]
+                for row in range(rows):
+                    value = emit.load(emit.at(values, (row * vectors + vector) * VECTOR_BYTES), kind)
+                    for line, factor in enumerate(factors):
+                        register = registers[line, row]
+                        builder.store(emit.multiply_add(factor, value, builder.load(register)), register)
+        for cell in cells:
+            emit.store(builder.load(registers[cell]), homes[cell])
+
+
+def _weights(emit: Emitter, storage: int, step: ir.Value, vector: int) -> ir.Value:
+    """One vector of a step. bfloat16 comes as even then odd weights, which takes one instruction rather than two."""
+    if storage == PAIRS:
+        return emit.load(step, INTS)
+    if storage != BFLOAT16:
+        return emit.widen(storage, emit.at(step, vector * LANES * ITEM_BYTES[storage]))
+    builder, pairs = emit.builder, emit.load(emit.at(step, vector // 2 * VECTOR_BYTES), INTS)
+    bits = builder.and_(pairs, INTS([-65536] * LANES)) if vector % 2 else builder.shl(pairs, INTS([16] * LANES))
+    return builder.bitcast(bits, FLOATS)
+
+
+@intrinsic(prefer_literal=True)
+def add_multiples(_: Any, storage: Any, rows: Any, weights: Any, factors: Any, sums: Any) -> Any:
+    """Add `DEPTH` weight rows, times `factors`, [rows, DEPTH], to each of `rows` rows of sums.
+
+    `weights` is (address, bytes a row, vectors), and `sums` is (address, bytes a row).
+    """
+
+    def body(emit: Emitter, storage: int, rows: ir.Value, weights: Any, factors: Any, sums: Any) -> None:
+        builder = emit.builder
+        (address, stride, vectors), (sums, sums_stride) = (cgutils.unpack_tuple(builder, x) for x in (weights, sums))
+        with cgutils.for_range(builder, vectors) as vector:
+            column = emit.at(emit.pointer(address), vector.index, LANES * ITEM_BYTES[storage])
+            lines = [emit.widen(storage, emit.at(column, line, stride)) for line in range(DEPTH)]
+            for line in range(DEPTH):
+                emit.prefetch(emit.at(column, DEPTH + line, stride))
+            with cgutils.for_range(builder, rows) as row:
+                home = emit.at(emit.at(emit.pointer(sums), row.index, sums_stride), vector.index, VECTOR_BYTES)
+                total, own = emit.load(home), emit.at(emit.pointer(factors), row.index, 4 * DEPTH)
+                for index, line in enumerate(lines):
+                    total = emit.multiply_add(line, emit.broadcast(emit.load(emit.at(own, 4 * index), FLOAT)), total)
+                emit.store(total, home)
+
+    triple, pair = types.UniTuple(types.int64, 3), types.UniTuple(types.int64, 2)
+    return operation(types.void, [storage, types.int64, triple, types.int64, pair], body)
