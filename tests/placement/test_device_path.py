@@ -1,0 +1,100 @@
+"""The device path, on simulated devices."""
+
+import itertools
+
+import pytest
+import torch
+
+import hf_specsample
+from tests import toys
+
+from .simulated import SimulatedCuda, place
+
+SAMPLED = dict(do_sample=True, temperature=0.8, top_k=20, top_p=0.9, min_p=0.01, repetition_penalty=1.1)
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    return SimulatedCuda(monkeypatch)
+
+
+def run(cuda, target, lengths=(7,), **kwargs):
+    """The output, and for each full round the waits and the number of draft steps."""
+    rounds, steps = [], []
+    with cuda:
+        kwargs |= {name: value.to("cuda:0") for name, value in toys.prompts(*lengths).items()}
+        hf_specsample.generate(target, **kwargs, max_new_tokens=2)  # the first call checks the model
+        target.register_forward_pre_hook(lambda *_: rounds.append((len(cuda.waits), len(steps))))
+        if draft := kwargs.get("assistant_model"):
+            draft.register_forward_pre_hook(lambda *_: steps.append(None))
+        torch.manual_seed(0)
+        output = hf_specsample.generate(target, **kwargs, max_new_tokens=20, min_new_tokens=20, eos_token_id=95)
+    stats = hf_specsample.last_stats(target)
+    assert stats.fallback is None and stats.drafted
+    # transformers looks into a padding mask in every forward pass, under plain `generate` too.
+    return output, [
+        ([wait for wait in cuda.waits[start:end] if "masking_utils" not in wait], last - first)
+        for (start, first), (end, last) in itertools.pairwise(rounds[1:])
+    ]
+
+
+@pytest.mark.parametrize("lengths", [(7,), (7, 4)], ids=["single", "padded"])
+@pytest.mark.parametrize(
+    ("options", "sampling"),
+    [
+        ({}, {}),
+        ({"verification": "rejection"}, SAMPLED),
+        ({"verification": "block"}, SAMPLED),
+        ({"verification": "coupled", "lookup": True}, SAMPLED),
+    ],
+    ids=["greedy", "rejection", "block", "coupled"],
+)
+def test_a_round_of_fixed_length_waits_for_the_device_once(cuda, options, sampling, lengths):
+    target, draft = map(place, toys.pair())
+    config = {"draft_length": 3, **options}
+    _, rounds = run(cuda, target, lengths, assistant_model=draft, speculative_config=config, **sampling)
+    assert len(rounds) > 2 and all(len(waits) == 1 for waits, _ in rounds), rounds
+
+
+def test_a_tuned_length_adds_at_most_one_wait_for_each_draft_token(cuda):
+    target, draft = map(place, toys.pair())
+    _, rounds = run(cuda, target, assistant_model=draft, **SAMPLED)
+    assert any(steps for _, steps in rounds)
+    assert all(1 <= len(waits) <= 1 + steps for waits, steps in rounds), rounds
+
+
+def test_drafting_is_timed_with_device_events_that_have_already_passed(cuda):
+    target, draft = map(place, toys.pair())
+    run(cuda, target, assistant_model=draft, num_assistant_tokens=3)
+    assert cuda.events > hf_specsample.last_stats(target).drafted
+    assert not any("Event" in wait for wait in cuda.waits)
+
+
+def test_a_processor_that_reads_the_device_is_counted(cuda):
+    def reading(ids, scores):
+        return scores - scores.max().item()
+
+    target, draft = map(place, toys.pair())
+    _, rounds = run(cuda, target, assistant_model=draft, num_assistant_tokens=3, logits_processor=[reading])
+    assert all(any(wait.startswith("item") for wait in waits) for waits, _ in rounds)
+
+
+@pytest.mark.parametrize("draft_device", ["cuda:0", "cuda:1", "cpu", None])
+def test_the_seed_gives_plain_text_wherever_the_draft_is(cuda, draft_device):
+    target, draft = toys.pair()
+    torch.manual_seed(0)
+    expected = target.generate(**toys.prompts(7, 4), **SAMPLED, max_new_tokens=20, min_new_tokens=20, eos_token_id=95)
+    drafting = {"assistant_model": place(draft, draft_device)} if draft_device else {"assistant_early_exit": 1}
+    config = {"draft_length": 3, "verification": "coupled"}
+    output, _ = run(cuda, place(target), (7, 4), **drafting, speculative_config=config, **SAMPLED)
+    assert torch.equal(output, expected)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [(torch.Tensor.double, "float64"), (lambda scores: scores + torch.zeros(toys.VOCAB), "on cuda:0 and on cpu")],
+)
+def test_float64_or_a_stray_host_tensor_would_fail_these_tests(cuda, mistake, message):
+    target, draft = map(place, toys.pair())
+    with pytest.raises((TypeError, RuntimeError), match=message):
+        run(cuda, target, assistant_model=draft, logits_processor=[lambda ids, scores: mistake(scores)])
