@@ -1,0 +1,1 @@
+"""Measurements of the package. Run each from the repository root, as `python -m benchmarks.NAME`."""

@@ -1,0 +1,1 @@
+"""Measuring whether a draft is worth it: modes, timing, comparison of outputs, and the report."""

@@ -1,0 +1,81 @@
+"""The ways of decoding that a benchmark compares."""
+
+import copy
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from ..models import compat
+from ..plugin.entry import generate
+
+KINDS = ("plain", "assisted", "off", "lookup", "auto")
+STOCK_LOOKUP_LENGTH = 10  # stock lookup has no default; this is the length in transformers' own example
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A source of guesses, as the arguments that name it to `generate`. Lookup alone needs none."""
+
+    name: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+LOOKUP = Draft("lookup")
+
+
+@dataclass(frozen=True)
+class Mode:
+    kind: str  # one of KINDS, or "fixed"
+    draft: str | None = None
+    length: int | None = None
+    arguments: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def name(self) -> str:
+        label = f"K={self.length}" if self.kind == "fixed" else self.kind
+        return label if self.draft is None else f"{label} ({self.draft})"
+
+    @property
+    def stock(self) -> bool:
+        return "speculative_config" not in self.arguments
+
+    def generate(self, target: Any, **kwargs: Any) -> Tensor:
+        """`target` must not be enabled, or the stock modes would run our loop."""
+        kwargs |= self.arguments
+        if not self.stock:
+            return generate(target, **kwargs)
+        if "assistant_early_exit" not in kwargs:
+            return target.generate(**kwargs)
+        # Stock early exit shortens the target's own config, and leaves it so if a draft step raises.
+        config = compat.base_model(target).base_model.config
+        layers = config.num_hidden_layers
+        try:
+            return target.generate(**kwargs)
+        finally:
+            config.num_hidden_layers = layers
+
+
+def plan(drafts: Sequence[Draft], kinds: Collection[str], lengths: Sequence[int], *, do_sample: bool) -> list[Mode]:
+    """With no drafts, lookup is the draft. "off" always runs: every gain is split at it."""
+    modes = [Mode("plain")] if "plain" in kinds else []
+    modes.append(Mode("off", arguments={"speculative_config": {"draft_length": 0}}))
+    if "lookup" in kinds and (drafts or "auto" not in kinds):
+        modes.append(Mode("lookup", arguments={"speculative_config": {"lookup": True}}))
+    for draft in drafts or [LOOKUP]:
+        if "assisted" in kinds:
+            modes.append(Mode("assisted", draft.name, arguments=_stock_arguments(draft, do_sample)))
+        if "auto" in kinds:
+            modes.append(Mode("auto", draft.name, arguments=draft.arguments | {"speculative_config": {}}))
+        for length in sorted(set(lengths)):
+            config = {"draft_length": length, "lookup": not draft.arguments}
+            modes.append(Mode("fixed", draft.name, length, draft.arguments | {"speculative_config": config}))
+    return modes
+
+
+def _stock_arguments(draft: Draft, do_sample: bool) -> dict[str, Any]:
+    if do_sample and "assistant_tokenizer" in draft.arguments:
+        # Stock sampling across tokenizers cuts the draft's output layer for good.
+        return draft.arguments | {"assistant_model": copy.deepcopy(draft.arguments["assistant_model"])}
+    return draft.arguments or {"prompt_lookup_num_tokens": STOCK_LOOKUP_LENGTH}

@@ -1,0 +1,75 @@
+"""A report as text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+# Heading, field and format.
+_COLUMNS = (
+    ("mode", "name", "{}"),
+    ("tokens/s", "tokens_per_second", "{:.1f}"),
+    ("spread", "spread", "{:.0%}"),
+    ("x plain", "over_plain", "{:.2f}"),
+    ("x off", "over_off", "{:.2f}"),
+    ("first token", "first_token_seconds", "{:.2f} s"),
+    ("accepted", "acceptance_rate", "{:.0%}"),
+    ("tokens/round", "tokens_per_round", "{:.2f}"),
+)
+_MATCHES = {True: "yes", False: "no", None: "-"}
+
+
+def render(report: dict[str, Any]) -> str:
+    modes = report["modes"]
+    sections = [_overview(modes), _by_batch(modes), _remarks(report), _conclusions(report)]
+    return "\n\n".join(section for section in sections if section)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """The first column to the left and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows)
+    return "\n".join("  ".join(line) for line in lines)
+
+
+def _overview(modes: list[dict[str, Any]]) -> str:
+    rows = [[heading for heading, _, _ in _COLUMNS] + ["same text"]]
+    for mode in modes:
+        cells = ["-" if mode[field] is None else form.format(mode[field]) for _, field, form in _COLUMNS]
+        rows.append([*cells, _MATCHES[mode["matches_plain"]]])
+    return aligned(rows)
+
+
+def _by_batch(modes: list[dict[str, Any]]) -> str:
+    """By category, as a draft that pays on code may not on chat."""
+    labels = list(modes[0]["tokens_per_second_by_batch"])
+    if not 1 < len(labels) <= 8:  # more would not fit a terminal; the JSON has them all
+        return ""
+    rows = [
+        [mode["name"], *(f"{speed:.1f}" for speed in mode["tokens_per_second_by_batch"].values())] for mode in modes
+    ]
+    return aligned([["tokens/s on", *labels], *rows])
+
+
+def _remarks(report: dict[str, Any]) -> str:
+    places: dict[str, list[str]] = {}
+    for mode in report["modes"]:
+        for entry in mode["differences"]:
+            gap = "not a near tie" if entry["logit_gap"] is None else f"logit gap {entry['logit_gap']:.3g}"
+            row = f", row {entry['row'] + 1}" if entry["row"] else ""
+            place = f"'{entry['batch']}'{row} first differs from plain at token {entry['position'] + 1} ({gap})"
+            places.setdefault(place, []).append(mode["name"])
+    return "\n".join([*(f"{place} in {', '.join(names)}" for place, names in places.items()), *report["notes"]])
+
+
+def _conclusions(report: dict[str, Any]) -> str:
+    lines = []
+    for draft in report["drafts"]:
+        tried = [mode["draft_length"] or 0 for mode in report["modes"] if mode["draft"] == draft["name"]]
+        if draft["best_length"] is not None:
+            even = draft["break_even_length"]
+            pays = "none breaks even" if even is None else f"breaks even up to K={even}"
+            pays += ", the longest tried" if even == max(tried) else ""
+            lines.append(f"Fixed lengths for {draft['name']}: best K={draft['best_length']}; {pays}.")
+    lines += [draft["verdict"] for draft in report["drafts"]]
+    if not report["drafts"] and report["kernel_gain"] is not None:
+        lines.append(f"The kernels alone give {report['kernel_gain']:.2f}x plain generate.")
+    return "\n".join(lines)

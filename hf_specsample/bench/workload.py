@@ -1,0 +1,67 @@
+"""Choosing prompts and putting them in batches."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..models import compat
+from ..models.limits import context_size
+from ..prompts import Example
+
+
+@dataclass
+class Batch:
+    label: str
+    inputs: dict[str, Tensor]
+
+
+def select(examples: Sequence[Example], count: int) -> list[Example]:
+    """Take from each category in turn, as files are often sorted by it."""
+    groups: dict[str | None, list[Example]] = {}
+    for example in examples:
+        groups.setdefault(example.category, []).append(example)
+    return [example for turn in itertools.zip_longest(*groups.values()) for example in turn if example][:count]
+
+
+def make_batches(examples: Sequence[Example], size: int, target: Any, tokenizer: Any, new_tokens: int) -> list[Batch]:
+    """Whole batches only: a smaller last one would run at another speed."""
+    batches = []
+    for start in range(0, len(examples) - size + 1, size):
+        group = examples[start : start + size]
+        label = "+".join(dict.fromkeys(example.category or "prompt" for example in group))
+        rows = [example.encode(tokenizer) for example in group]
+        _require_room(compat.base_model(target), max(map(len, rows)), new_tokens)
+        batches.append(Batch(f"{len(batches) + 1} {label}", padded(rows, target, padding_id(tokenizer))))
+    return batches
+
+
+def padding_id(tokenizer: Any) -> int:
+    return next((token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id) if token is not None), 0)
+
+
+def padded(rows: Sequence[list[int]], target: Any, padding: int) -> dict[str, Tensor]:
+    """On the target's device. A decoder continues from the right edge; an encoder counts from the left."""
+    width, device = max(map(len, rows)), compat.input_device(compat.base_model(target))
+
+    def fill(row: list[int], value: int) -> list[int]:
+        gap = [value] * (width - len(row))
+        return row + gap if target.config.is_encoder_decoder else gap + row
+
+    return dict(
+        input_ids=torch.tensor([fill(row, padding) for row in rows], device=device),
+        attention_mask=torch.tensor([fill([1] * len(row), 0) for row in rows], device=device),
+    )
+
+
+def _require_room(model: Any, prompt_tokens: int, new_tokens: int) -> None:
+    if model.main_input_name != "input_ids":
+        raise ValueError(f"the prompts are text, but {type(model).__name__} reads {model.main_input_name}")
+    needed = max(prompt_tokens, new_tokens) if model.config.is_encoder_decoder else prompt_tokens + new_tokens
+    if (context := context_size(model)) and needed > context:
+        raise ValueError(
+            f"a prompt of {prompt_tokens} tokens and {new_tokens} new ones do not fit the target's context of {context}"
+        )
