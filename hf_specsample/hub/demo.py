@@ -49,12 +49,12 @@ def build(target: Any, draft: Any, tokenizer: Any) -> Any:
     with gr.Blocks(title="Exact speculative sampling", analytics_enabled=False) as app:
         gr.Markdown(
             f"# Exact speculative sampling\n`{draft.name_or_path}` drafts for `{target.name_or_path}`. The three runs "
-            "share a seed and are timed one after the other, reading the prompt included."
+            "share a seed and are timed one after the other, reading the prompt included. Temperature 0 is greedy."
         )
         prompt = gr.Textbox(_PROMPT, label="Prompt")
         with gr.Row(equal_height=True):
             length = gr.Slider(8, _MAX_NEW_TOKENS, 96, step=8, label="New tokens")
-            temperature = gr.Slider(0, 1.5, 0.7, step=0.1, label="Temperature (0 is greedy)")
+            temperature = gr.Slider(0, 1.5, 0.7, step=0.1, label="Temperature")
             seed = gr.Number(0, label="Seed", precision=0, minimum=0, maximum=2**32 - 1)
             button = gr.Button("Generate", variant="primary")
         results = gr.HTML(page.render(Runs(), tokenizer), padding=False)

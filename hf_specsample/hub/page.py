@@ -13,7 +13,7 @@ CSS = """
 .run { border: 1px solid var(--border-color-primary); border-radius: 8px; padding: 12px 16px; min-width: 0; }
 .run .title { font-weight: 600; }
 .run .speed { font-size: 24px; font-weight: 600; }
-.run .note { font-size: 13px; min-height: 42px; opacity: 0.8; }
+.run .note { font-size: 13px; min-height: 42px; margin-bottom: 8px; opacity: 0.8; }
 .run .text { font: 13px/1.6 var(--font-mono); white-space: pre-wrap; overflow-wrap: anywhere; min-height: 120px; }
 .summary { display: flex; flex-wrap: wrap; justify-content: space-between; gap: 8px 24px; margin-top: 12px; }
 .accepted { background: #009e7338; }
@@ -64,7 +64,7 @@ def _counts(run: Run) -> str:
     if stats is not None and stats.fallback:
         return f"Fell back: {stats.fallback}"
     if stats is not None and stats.drafted:
-        accepted = f"{stats.accepted} of {stats.drafted} drafted tokens accepted ({stats.acceptance_rate:.0%})"
+        accepted = f"{stats.accepted} of {stats.drafted} accepted ({stats.acceptance_rate:.0%})"
         return f"{accepted}, {stats.tokens_per_round:.1f} tokens a round"
     return f"{len(run.tokens)} tokens in {run.seconds:.1f} s" if run.tokens else ""
 

@@ -1,6 +1,9 @@
 """Every way in which transformers' loader calls an exported folder."""
 
+import os
 import shutil
+import sys
+from pathlib import Path
 
 import peft
 import pytest
@@ -148,3 +151,16 @@ def test_the_cards_examples_run(exported, tmp_path):
     plain = tf.AutoModelForCausalLM.from_pretrained(target).generate(**names["inputs"], max_new_tokens=64)
     assert torch.equal(names["output"].sequences, plain) and torch.equal(names["ids"], plain)
     assert names["output"].speculative_stats.drafted
+
+
+def test_an_export_uses_its_own_kernels_and_caches_their_compiled_code(exported):
+    pytest.importorskip("numba")
+    target, inputs, forwards = toys.causal_lm(intermediate_size=2048, num_hidden_layers=1), toys.prompts(), []
+    plain = sample(target, **inputs, do_sample=False)
+    layer = target.model.layers[0].mlp.up_proj
+    layer.register_forward_hook(lambda layer, *_: forwards.append(layer.forward))
+    output = sample(target, **inputs, **through(exported), do_sample=False, speculative_config=dict(draft_length=0))
+    assert torch.equal(output.sequences, plain.sequences)
+    kernels = sys.modules[type(forwards[-1]).__module__]
+    assert kernels.__name__.startswith("hf_specsample_")
+    assert list(Path(os.environ.get("NUMBA_CACHE_DIR") or Path(kernels.__file__).parent).rglob("*.nbc"))
