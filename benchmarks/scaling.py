@@ -36,6 +36,7 @@ class Finding(NamedTuple):
 def time_per_token(short: int = 200, long: int = 2000, repeats: int = 3) -> Iterator[Finding]:
     target, draft = _pair(vocab=4096)
     modes = plan([Draft("draft", {"assistant_model": draft})], ("plain", "auto"), [K], do_sample=False)
+    modes = [mode for mode in modes if mode.kind != "off"]
     inputs = counting_prompts(1, 16, target)
 
     def seconds(mode: Mode, tokens: int) -> float:

@@ -29,7 +29,7 @@ def select(examples: Sequence[Example], count: int) -> list[Example]:
 
 def make_batches(examples: Sequence[Example], size: int, target: Any, tokenizer: Any, new_tokens: int) -> list[Batch]:
     """Whole batches only: a smaller last one would run at another speed."""
-    batches = []
+    batches: list[Batch] = []
     for start in range(0, len(examples) - size + 1, size):
         group = examples[start : start + size]
         label = "+".join(dict.fromkeys(example.category or "prompt" for example in group))

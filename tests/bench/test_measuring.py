@@ -1,0 +1,172 @@
+"""What is timed, in which order, and what the report makes of it."""
+
+import pytest
+import torch
+
+import hf_specsample
+from hf_specsample.bench import plot, runner, table
+from hf_specsample.bench.modes import Draft, Mode, plan
+from hf_specsample.bench.report import build_report
+from hf_specsample.bench.runner import Benchmark, Results
+from hf_specsample.bench.timing import Run, time_call
+from hf_specsample.bench.workload import Batch
+from tests import toys
+
+from .clock import FakeClock
+
+GREEDY = dict(max_new_tokens=13, do_sample=False)
+PLAIN, OFF = plan([], ["plain"], [], do_sample=False)
+
+
+def modes_for(draft, kinds, lengths):
+    return plan([Draft("small", {"assistant_model": draft})], kinds, lengths, do_sample=False)
+
+
+def measure(target, modes, repeats=1, inputs=None):
+    return Benchmark(target, modes, [Batch("only", inputs or toys.prompts())], GREEDY).run(repeats)
+
+
+def rows(report):
+    return {row["name"]: row for row in report["modes"]}
+
+
+def report_of(seconds):
+    """From each mode's decoding time in each repeat, for 100 tokens."""
+    results = Results(list(seconds), [Batch("only", {})])
+    for repeat, times in enumerate(zip(*seconds.values(), strict=True)):
+        runs = [Run([[5] * 101], 1.0, time, 100, 51, None) for time in times]
+        results.heats.append((repeat, 0, dict(zip(seconds, runs, strict=True))))
+    return build_report(results, {"target": "large"})
+
+
+def ours(kind, draft=None, length=None):
+    return Mode(kind, draft, length, OFF.arguments)
+
+
+def test_the_figures_follow_from_the_cost_of_each_pass(monkeypatch):
+    target, draft = toys.pair(noise=0)
+    clock = FakeClock(monkeypatch)
+    clock.charge(target, lambda tokens: 50 if tokens == 7 else 1)  # 7 is the prompt
+    clock.charge(draft, 0.25)
+    report = build_report(measure(target, modes_for(draft, ["plain"], [3])), {})
+    plain, off, fixed = report["modes"]
+    assert (plain["first_token_seconds"], plain["tokens_per_second"]) == pytest.approx((50, 1))
+    assert report["kernel_gain"] == pytest.approx(1)
+    # After the prompt's round, three rounds of four tokens; each costs a target pass and three or four draft steps.
+    assert 1.75 <= fixed["round_seconds"] <= 2
+    assert fixed["tokens_per_second"] == pytest.approx(4 / fixed["round_seconds"])
+    assert (fixed["acceptance_rate"], fixed["tokens_per_round"]) == (1, 13 / 4)
+    assert (off["acceptance_rate"], off["tokens_per_round"]) == (None, 1)
+
+
+def test_the_tokens_of_stock_assisteds_first_round_go_with_the_prompt():
+    target, draft = toys.pair(noise=0)
+    draft.generation_config.update(
+        num_assistant_tokens=3, num_assistant_tokens_schedule="constant", assistant_confidence_threshold=0
+    )
+    mode = Mode("assisted", arguments={"assistant_model": draft})
+    run = time_call(target, mode, toys.prompts() | GREEDY | {"max_new_tokens": 12}, seed=0)
+    assert (run.decode_tokens, run.rounds) == (8, 3)
+
+
+def test_padding_after_a_finished_row_is_not_counted():
+    target, inputs = toys.causal_lm(), toys.prompts(7, 5) | GREEDY
+    whole = time_call(target, PLAIN, inputs, seed=0).tokens
+    end = next(token for token in whole[0][1:-1] if token not in whole[1])
+    target.generation_config.eos_token_id = [end]
+    for mode in (PLAIN, OFF):
+        assert time_call(target, mode, inputs, seed=0).decode_tokens == whole[0].index(end) + 12
+
+
+def test_stock_modes_are_stock_on_an_enabled_target():
+    target, draft = toys.pair()
+    stock = [mode for mode in modes_for(draft, ["plain", "assisted"], []) if mode.stock]
+    results = measure(hf_specsample.enable(target), stock)
+    assert len(results.heats[0][2]) == 2
+    assert hf_specsample.last_stats(target) is None
+
+
+def test_stock_sampling_across_tokenizers_gets_its_own_copy_of_the_draft():
+    draft = Draft("other", dict(assistant_model=toys.causal_lm(), assistant_tokenizer=toys.tokenizer()))
+    _, assisted, auto = plan([draft], ["assisted", "auto"], [], do_sample=True)
+    assert assisted.arguments["assistant_model"] is not auto.arguments["assistant_model"]
+
+
+def test_a_failure_in_stock_early_exit_leaves_the_target_whole():
+    target = toys.causal_lm()
+
+    def fail_when_shortened(module, args):
+        if target.config.num_hidden_layers == 1:
+            raise RuntimeError("no early exit here")
+
+    target.register_forward_pre_hook(fail_when_shortened)
+    results = measure(target, [Mode("assisted", arguments={"assistant_early_exit": 1}), OFF])
+    assert results.modes == [OFF]
+    assert "no early exit here" in results.notes[0]
+    assert target.config.num_hidden_layers == 2
+
+
+def test_modes_take_turns_in_rotating_order_after_a_warm_up(monkeypatch):
+    order = []
+
+    def note(target, mode, arguments, seed):
+        order.append(mode.name)
+        return Run([[1, 2]], 1, 1, 1, 2, None)
+
+    monkeypatch.setattr(runner, "time_call", note)
+    results = measure(toys.causal_lm(), [PLAIN, OFF], repeats=2)
+    assert order == ["plain", "off", "plain", "off", "off", "plain"]
+    assert len(results.heats) == 2
+
+
+def test_a_fallback_is_reported():
+    target, draft = toys.pair()
+    draft.lm_head.weight.data.fill_(torch.nan)
+    with pytest.warns(UserWarning):
+        report = build_report(measure(target, modes_for(draft, [], [2])), {})
+    assert "K=2 (small) fell back: the draft's logits held NaN" in table.render(report)
+
+
+def test_speed_is_the_median_and_spread_is_the_range():
+    row = rows(report_of({OFF: [10, 4, 5]}))["off"]
+    assert (row["tokens_per_second"], row["spread"]) == pytest.approx((20, (25 - 10) / 20))
+
+
+def test_a_batch_that_one_mode_could_not_time_is_left_out_for_all():
+    slow, fast, empty = Run([[1]], 1, 1, 10, 2, None), Run([[1]], 1, 1, 90, 2, None), Run([[1]], 1, 0, 0, 1, None)
+    heats = [(0, 0, {PLAIN: slow, OFF: slow}), (0, 1, {PLAIN: empty, OFF: fast})]
+    batches = [Batch("long", {}), Batch("short", {})]
+    report = build_report(Results([PLAIN, OFF], batches, heats), {})
+    assert report["kernel_gain"] == pytest.approx(1)
+    assert "'short' is left out" in report["notes"][0]
+    with pytest.raises(ValueError, match="no decoding to time"):
+        build_report(Results([PLAIN, OFF], batches, heats[1:]), {})
+
+
+def test_the_two_gains_are_kept_apart_and_the_lengths_are_found():
+    sweep = {ours("fixed", "d", length): [time] for length, time in {1: 5, 2: 4, 4: 5.9, 8: 7}.items()}
+    report = report_of({PLAIN: [12], OFF: [6], **sweep})
+    (draft,) = report["drafts"]
+    assert (draft["best_length"], draft["break_even_length"]) == (2, 4)
+    assert draft["verdict"] == "d is worth it: speculation 1.50x at K=2, kernels 2.00x, together 3.00x plain generate."
+    speed, _, duration = plot.draw(report).axes
+    assert list(speed.lines[0].get_xdata()) == [0, 1, 2, 4, 8]
+    assert list(speed.lines[0].get_ydata()) == pytest.approx([1, 6 / 5, 6 / 4, 6 / 5.9, 6 / 7])
+    assert list(duration.lines[0].get_ydata()) == pytest.approx([120, 100, 80, 118, 140])
+
+
+@pytest.mark.parametrize(
+    ("seconds", "verdict"),
+    [
+        ({PLAIN: [30], OFF: [10], ours("auto", "d"): [11]}, "d is not worth it"),
+        ({PLAIN: [4], OFF: [10], ours("auto", "d"): [5]}, "d is not worth it"),
+        ({OFF: [10], ours("auto", "d"): [9.8]}, "within the noise"),
+        ({OFF: [10, 7, 14], ours("auto", "d"): [8, 8, 8]}, "within the noise"),
+        ({OFF: [10], ours("lookup"): [5], ours("auto", "d"): [5]}, "not clearly better than lookup alone (2.00x)"),
+    ],
+    ids=["kernels alone", "slower than plain", "small gain", "wide spread", "lookup alone"],
+)
+def test_a_draft_gets_no_credit_for(seconds, verdict):
+    (draft,) = report_of(seconds)["drafts"]
+    assert not draft["worth_it"]
+    assert verdict in draft["verdict"]
