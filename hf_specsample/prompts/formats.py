@@ -76,6 +76,9 @@ def _rows_of_columns(table: dict[str, Any], column: str | None) -> list[dict[str
     """{"prompt": ["a", "b"]} is two prompts, where {"turns": ["a", "b"]} is one."""
     name = next(key for key in table if fold(key) in wanted_columns(column))
     cells = table[name]
+    if isinstance(cells, dict) and not _is_message(cells):  # pandas' default: a dict of rows for each column
+        parts = {key: value for key, value in table.items() if isinstance(value, dict)}
+        return [{key: value.get(row) for key, value in parts.items()} for row in cells]
     if fold(name) in PROMPT_COLUMNS[2:] or not isinstance(cells, list) or any(map(_is_message, cells)):
         return []
     columns = {key: value for key, value in table.items() if isinstance(value, list) and len(value) == len(cells)}

@@ -1,0 +1,120 @@
+"""`hf-specsample distill`."""
+
+import argparse
+import importlib.util
+import sys
+import warnings
+from typing import Any
+
+from ..distill import DraftTrainingArguments
+from ..distill.arguments import ANSWERS
+from ..distill.job import Job
+from ..distill.losses import LOSSES
+from ..distill.output import Output
+from ..distill.samples import require_answers
+from ..prompts import read_examples
+from . import options, values
+
+_seed = values.checked(int, lambda value: 0 <= value < 2**32, "an integer from 0 to 2**32 - 1")
+# By field of DraftTrainingArguments, which holds the default: the flag, its type and its help.
+_SETTINGS: dict[str, tuple[str, Any, str]] = {
+    "temperature": ("--temperature", values.non_negative_float, "the one you will serve at; 0 is greedy"),
+    "answers": ("--answers", ANSWERS, "who writes the text to train on"),
+    "answers_per_prompt": ("--answers-per-prompt", values.positive_int, "answers that the target samples"),
+    "max_new_tokens": ("--max-new-tokens", values.positive_int, "the longest answer"),
+    "max_prompt_length": ("--max-prompt-length", values.positive_int, "longer prompts are left out, in tokens"),
+    "top_k": ("--cache-top-k", values.count, "probabilities cached a token; 0 runs the target at each step"),
+    "generation_batch_size": ("--generation-batch-size", values.positive_int, "prompts answered at once"),
+    "loss": ("--loss", tuple(LOSSES), "what to minimise"),
+    "num_train_epochs": ("--epochs", values.positive_int, "passes over the data"),
+    "learning_rate": ("--learning-rate", values.positive_float, "at its peak"),
+    "per_device_train_batch_size": ("--batch-size", values.positive_int, "answers a batch, in each process"),
+    "gradient_accumulation_steps": ("--accumulation", values.positive_int, "batches a step"),
+    "seed": ("--seed", _seed, "for the held-out split, the answers and the training"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model_arguments(parser, any_draft=False)
+    count: dict[str, Any] = dict(type=values.positive_int, metavar="N")
+
+    group = parser.add_argument_group("data")
+    group.add_argument("--data", required=True, metavar="FILE", help="prompts: a file, a folder or a Hub data set")
+    group.add_argument("--column", help="the column with the prompts, if it has no usual name")
+    group.add_argument("--split", help="of a folder or Hub data set (default: train)")
+    group.add_argument("--eval-data", metavar="FILE", help="held-out prompts (default: a tenth of --data, 64 at most)")
+
+    group = parser.add_argument_group("training")
+    group.add_argument("--layers", **count, help="start from the first N layers of the draft, or else of the target")
+    group.add_argument("--lora-rank", **count, help="train a LoRA adapter of this rank, not all the weights")
+    for name, (flag, kind, text) in _SETTINGS.items():
+        parsing: dict[str, Any] = dict(choices=kind) if isinstance(kind, tuple) else dict(type=kind, metavar="N")
+        default = DraftTrainingArguments.__dataclass_fields__[name].default
+        group.add_argument(flag, dest=name, default=default, help=f"{text} (default: %(default)s)", **parsing)
+    group.add_argument("--mixed-precision", choices=("bf16", "fp16"), help="for training on a GPU")
+    group.add_argument("--save-steps", **count, help="evaluate and checkpoint every N steps (default: every epoch)")
+
+    group = parser.add_argument_group("output", "Repeat an interrupted command to resume it.")
+    group.add_argument("--output", required=True, metavar="DIR", help="for the draft, its tokenizer and a model card")
+    group.add_argument("--overwrite", action="store_true", help="replace a model or another run in --output")
+    group.add_argument("--keep-adapter", action="store_true", help="save the LoRA adapter, not the merged model")
+    group.add_argument("--cache-dir", metavar="DIR", help="for the target's answers (default: _answers in --output)")
+    group.add_argument(
+        "--timed-prompts", type=values.count, default=8, metavar="N", help="to time the decoder on (default: 8)"
+    )
+    group.add_argument("--draft-length", **count, default=3, help="tokens a round while timing (default: 3)")
+
+
+def run(args: argparse.Namespace) -> None:
+    _check(args)
+    output = Output(args.output, overwrite=args.overwrite, inputs=[name for name in (args.target, args.draft) if name])
+    examples = read_examples(args.data, column=args.column, split=args.split)
+    if args.answers == "given":
+        require_answers(examples)
+    if args.eval_data is None and all(example.messages == examples[0].messages for example in examples):
+        raise ValueError(f"{args.data}: at least two different prompts are needed: one to train on and one to hold out")
+    job = Job(
+        held_out=None if args.eval_data is None else read_examples(args.eval_data, column=args.column),
+        args=_training_arguments(args, output),
+        output=output,
+        examples=examples,
+        layers=args.layers,
+        lora_rank=args.lora_rank,
+        keep_adapter=args.keep_adapter,
+        timed_prompts=args.timed_prompts,
+        draft_length=args.draft_length,
+        trust_remote_code=args.trust_remote_code,
+    )
+    if job.args.world_size > 1 and args.device_map == "auto":  # or every process would fill the first GPU
+        args.device_map = job.args.device if job.args.device.type != "cpu" else args.device_map
+    target, drafts, tokenizer = options.load(args)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+        report = job.run(target, drafts[0].model if drafts else None, tokenizer)
+    if report is not None:
+        print(f"\n{report}\nSaved to {args.output}")
+
+
+def _check(args: argparse.Namespace) -> None:
+    if args.draft is None and args.layers is None:
+        raise ValueError("give a --draft to start from, or --layers N to cut one from the target")
+    if args.keep_adapter and (args.lora_rank is None or args.layers is not None):
+        raise ValueError("--keep-adapter needs --lora-rank, and a whole --draft (no --layers) to load the adapter on")
+    if args.lora_rank is not None and importlib.util.find_spec("peft") is None:
+        raise ImportError("--lora-rank needs peft: pip install 'hf_specsample[train]'")
+
+
+def _training_arguments(args: argparse.Namespace, output: Output) -> DraftTrainingArguments:
+    settings = {name: getattr(args, name) for name in _SETTINGS}
+    settings |= dict(
+        output_dir=str(output.training),
+        cache_dir=args.cache_dir or str(output.answers),
+        per_device_eval_batch_size=args.per_device_train_batch_size,
+        use_cpu=str(args.draft_device or args.device_map) == "cpu",
+        disable_tqdm=False,
+    )
+    if args.mixed_precision:
+        settings[args.mixed_precision] = True
+    if args.save_steps:
+        settings |= dict(save_strategy="steps", save_steps=args.save_steps)
+    return DraftTrainingArguments(**settings)

@@ -1,0 +1,6 @@
+"""Training a draft to agree with a target."""
+
+from .arguments import DraftTrainingArguments
+from .trainer import DraftTrainer
+
+__all__ = ["DraftTrainer", "DraftTrainingArguments"]

@@ -1,0 +1,93 @@
+"""The settings of a distillation."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import transformers as tf
+
+from ..config import is_count
+from .losses import LOSSES
+
+ANSWERS = ("target", "given", "draft")
+_LEAST = dict(top_k=0, max_new_tokens=1, max_prompt_length=1, answers_per_prompt=1, generation_batch_size=1)
+
+
+@dataclass
+class DraftTrainingArguments(tf.TrainingArguments):
+    """`TrainingArguments` with defaults that suit a draft, and these as well.
+
+    Attributes:
+        loss: "forward_kl", "reverse_kl", "total_variation" or "acceptance".
+        temperature: The one you will serve at. 0 is greedy: greedy answers, with losses and overlap at 1.
+        answers: Who writes the text to train on: the "target" once, the "draft" at each step, or "given" in the data.
+        answers_per_prompt: How many answers the target samples for each training prompt.
+        top_k: Target probabilities cached per token. 0 caches none, and runs the target at each step.
+        max_new_tokens: The longest answer.
+        max_prompt_length: Longer prompts are left out and counted.
+        generation_batch_size: Prompts that the target answers at once.
+        cache_dir: Where the target's answers are kept. None is `_answers` in `output_dir`.
+    """
+
+    loss: str = "forward_kl"
+    temperature: float = 1.0
+    answers: str = "target"
+    answers_per_prompt: int = 1
+    top_k: int = 64
+    max_new_tokens: int = 128
+    max_prompt_length: int = 1024
+    generation_batch_size: int = 32
+    cache_dir: str | None = None
+
+    learning_rate: float = 3e-4
+    warmup_steps: float = 0.05
+    logging_steps: float = 10
+    save_strategy: str = "epoch"
+    save_total_limit: int | None = 1
+    eval_strategy: str | None = None  # None: at every checkpoint
+    load_best_model_at_end: bool | None = None  # None: whenever checkpoints are evaluated
+    metric_for_best_model: str | None = "overlap"
+    dataloader_pin_memory: bool = False
+
+    def __post_init__(self) -> None:
+        self._check()
+        if self.eval_strategy is None:
+            self.eval_strategy = "epoch" if self.save_strategy == "best" else self.save_strategy
+            self.eval_steps: float | None = self.eval_steps or (
+                self.save_steps if self.eval_strategy == "steps" else None
+            )
+        if self.load_best_model_at_end is None:
+            self.load_best_model_at_end = self.eval_strategy != "no" and self.save_strategy in (
+                self.eval_strategy,
+                "best",
+            )
+        if self.eval_strategy == "no":
+            self.metric_for_best_model = None
+        # Without it, processes launched on a CPU would each train alone.
+        self.use_cpu: bool = self.use_cpu or not (_has_accelerator() or tf.utils.is_torch_xla_available())
+        super().__post_init__()
+
+    @property
+    def n_gpu(self) -> int:
+        """One device a process: `DataParallel` would hide the hidden states that the losses read."""
+        return min(super().n_gpu, 1)
+
+    def _check(self) -> None:
+        for name, choices in (("loss", tuple(LOSSES)), ("answers", ANSWERS)):
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
+        for name, least in (_LEAST | dict(per_device_train_batch_size=1, gradient_accumulation_steps=1)).items():
+            if not is_count(value := getattr(self, name)) or value < least:
+                raise ValueError(f"{name} must be an integer >= {least}, not {value!r}")
+        for name in ("temperature", "learning_rate"):
+            if not isinstance(value := getattr(self, name), int | float) or not 0 <= value < math.inf:
+                raise ValueError(f"{name} must be a number >= 0, not {value!r}")
+        if self.answers_per_prompt > 1 and (self.answers != "target" or not self.temperature):
+            raise ValueError(
+                "answers_per_prompt above 1 needs answers that the target samples, at a temperature above 0"
+            )
+
+
+def _has_accelerator() -> bool:
+    backends = (getattr(torch, name, None) for name in ("cuda", "mps", "xpu", "npu", "hpu", "mlu", "musa"))
+    return any(backend is not None and backend.is_available() for backend in backends)

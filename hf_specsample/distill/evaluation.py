@@ -1,0 +1,49 @@
+"""Overlap on held-out prompts, over the whole vocabulary, along answers that the target wrote."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from accelerate.utils import gather_object
+
+from .arguments import DraftTrainingArguments
+from .losses import LOSSES, overlap
+from .samples import Sample, batched
+from .scoring import Scorer, compare, frozen, live_reference
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Sums over one answer."""
+
+    tokens: int
+    overlap: float
+    loss: float
+
+
+def mean(totals: Sequence[Totals], name: str = "overlap") -> float:
+    return sum(getattr(total, name) for total in totals) / sum(total.tokens for total in totals)
+
+
+class HeldOut:
+    """Keeps the target's last hidden states, so that later evaluations run only its output layer."""
+
+    def __init__(self, samples: list[Sample], target: Scorer, args: DraftTrainingArguments, accelerator: Any) -> None:
+        self._target, self._args = target, args
+        batches = batched(samples, args.per_device_eval_batch_size)
+        self._batches = batches[accelerator.process_index :: accelerator.num_processes]
+        with frozen(target.model):
+            self._states = [((hidden := target.hidden(batch)).cpu(), hidden.device) for batch in self._batches]
+
+    def measure(self, draft: Scorer) -> list[Totals]:
+        """One entry a prompt, the same in every process."""
+        measures, temperature, totals = [overlap, LOSSES[self._args.loss]], self._args.temperature, []
+        with frozen(draft.model):
+            for batch, (states, device) in zip(self._batches, self._states, strict=True):
+                reference = live_reference(self._target, states.to(device), temperature)
+                values = compare(
+                    measures, draft, draft.hidden(batch), reference, width=self._target.width, temperature=temperature
+                )
+                parts = values.split([len(sample.answer) for sample in batch], -1)
+                totals += [Totals(part.shape[-1], *part.sum(-1).tolist()) for part in parts]
+        return list(gather_object(totals))
