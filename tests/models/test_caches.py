@@ -1,0 +1,90 @@
+import gc
+
+import pytest
+import torch
+import transformers as tf
+
+import hf_specsample
+from hf_specsample.decoding import drafting
+
+from .. import families, toys
+from ..oracle import CACHE, GREEDY, REWINDS_EVERY_CACHE, SAMPLED, assert_same, both_modes, plain, speculative
+
+
+def rewinds(kind):
+    return kind != "mamba" and (REWINDS_EVERY_CACHE or kind != "qwen3_5_text")
+
+
+@both_modes
+@pytest.mark.parametrize("kind", families.DECODERS)
+def test_each_kind_of_cache_in_a_padded_batch(kind, mode):
+    target = families.decoder(kind)
+    stats = assert_same(target, toys.perturbed(target, 0.02), gains=rewinds(kind), **toys.prompts(3, 9), **mode)
+    assert rewinds(kind) or "target" in stats.fallback
+
+
+@pytest.mark.parametrize("kind", [kind for kind in families.DECODERS if rewinds(kind)])
+def test_a_draft_cache_is_rewound_correctly(kind):
+    """A perfect draft is only rejected because of a processor that it cannot see, and must be perfect again after."""
+
+    def every_sixth(ids, scores):
+        return -scores if ids.shape[1] % 6 == 0 else scores
+
+    target = families.decoder(kind)
+    kwargs = dict(max_new_tokens=25, logits_processor=[every_sixth], **toys.prompts(6), **GREEDY)
+    stats = assert_same(target, toys.perturbed(target, 0), config=dict(draft_length=8), seeds=[0], **kwargs)
+    assert stats.rounds == 5
+
+
+@pytest.mark.parametrize(
+    ("setting", "gains"),
+    [
+        (dict(cache_implementation="static"), REWINDS_EVERY_CACHE),
+        (dict(use_cache=False), True),
+        (dict(prefill_chunk_size=3), True),
+    ],
+    ids=["static", "none", "chunked"],
+)
+def test_cache_settings(setting, gains):
+    assert_same(*toys.pair(noise=0.02), gains=gains, **setting, **toys.prompts(4, 8), **SAMPLED)
+
+
+def test_a_static_sliding_cache_decodes_plainly():
+    target = families.decoder("mistral")
+    with pytest.warns(UserWarning, match="cannot be rewound"):
+        assert_same(target, target, gains=False, cache_implementation="static", **toys.prompts(), **SAMPLED)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "lfm2", "qwen3_5_text"])
+def test_a_cache_serves_chat_turns_with_and_without_a_draft(kind):
+    target = families.decoder(kind)
+    draft, ids = toys.perturbed(target), toys.prompts()["input_ids"]
+    ours, theirs = (tf.DynamicCache(config=target.config) for _ in range(2))
+    for turn in range(4):
+        kwargs = dict(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=9, **SAMPLED)
+        expected = plain(target, turn, **{CACHE: theirs}, **kwargs)
+        kwargs[CACHE] = ours
+        actual = plain(target, turn, **kwargs) if turn == 2 else speculative(target, draft, turn, **kwargs)
+        assert torch.equal(actual, expected)
+        for mine, other in zip(ours.layers, theirs.layers, strict=True):
+            for name in ("keys", "values", "conv_states", "recurrent_states", "record_past"):
+                torch.testing.assert_close(getattr(mine, name, None), getattr(other, name, None), atol=1e-4, rtol=1e-3)
+        assert ours.get_seq_length() == theirs.get_seq_length()
+        ids = torch.cat([actual, toys.prompts(3, seed=turn)["input_ids"]], 1)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_the_draft_reads_only_what_is_new_in_each_turn(kind):
+    target = families.decoder(kind)
+    draft, cache, widths = toys.perturbed(target, 0), tf.DynamicCache(config=target.config), []
+    draft.get_input_embeddings().register_forward_hook(lambda _, inputs, __: widths.append(inputs[0].shape[1]))
+    ids = toys.prompts(40)["input_ids"]
+    for _ in range(3):
+        ids = speculative(target, draft, input_ids=ids, attention_mask=torch.ones_like(ids), **{CACHE: cache})
+        ids = torch.cat([ids, toys.prompts(3)["input_ids"]], 1)
+        assert hf_specsample.last_stats(target).acceptance_rate == 1
+    assert widths[0] == 40 and max(widths[1:]) < 10
+    before = len(drafting._readers)
+    del cache
+    gc.collect()
+    assert len(drafting._readers) < before

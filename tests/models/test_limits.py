@@ -1,0 +1,82 @@
+"""Where a block must not go, and targets that cannot be scored in blocks at all."""
+
+import pytest
+import torch
+
+import hf_specsample
+
+from .. import toys
+from ..oracle import GREEDY, SAMPLED, Tape, assert_same, both_modes, plain, speculative
+
+
+@pytest.mark.parametrize("prompt", [5, 15, 16])
+def test_learned_positions_run_out_at_the_same_token(prompt):
+    target, draft = toys.pair("gpt2", noise=0, max_position_embeddings=16)
+    assert_same(target, draft, gains=False, max_new_tokens=17 - prompt, **toys.prompts(prompt), **SAMPLED)
+    expected, actual = Tape(), Tape()
+    with pytest.raises(IndexError):
+        plain(target, streamer=expected, **toys.prompts(prompt))
+    with pytest.raises(IndexError):
+        speculative(target, draft, streamer=actual, **toys.prompts(prompt))
+    assert actual.chunks == expected.chunks
+
+
+LONG = dict(rope_type="longrope", short_factor=[1.0] * 4, long_factor=[4.0] * 4, original_max_position_embeddings=16)
+
+
+@pytest.mark.parametrize("prompt", range(5, 10))
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("llama", dict(max_position_embeddings=16, rope_parameters=dict(rope_type="dynamic", factor=4.0))),
+        ("llama", dict(max_position_embeddings=64, rope_parameters=LONG)),
+        ("phi3", dict(max_position_embeddings=64, original_max_position_embeddings=16, rope_parameters=LONG)),
+    ],
+    ids=["dynamic", "long", "phi3"],
+)
+def test_position_encodings_that_switch(kind, settings, prompt):
+    kwargs = dict(return_dict_in_generate=True, output_logits=True, **toys.prompts(prompt), **GREEDY)
+    expected = plain(toys.causal_lm(kind, **settings), **kwargs)
+    actual = speculative(*toys.pair(kind, noise=0, **settings), **kwargs)
+    torch.testing.assert_close(actual.logits, expected.logits, atol=1e-3, rtol=1e-3)
+    assert actual.speculative_stats.accepted
+
+
+def test_a_target_that_looks_ahead_is_found_out_and_warned_of_once(recwarn):
+    target, draft = toys.pair()
+    target.model.norm.register_forward_hook(lambda _, __, states: states + states.mean(1, keepdim=True))
+    stats = assert_same(target, draft, gains=False, **toys.prompts(), **SAMPLED)
+    assert "several tokens in one pass" in stats.fallback and not stats.drafted
+    assert [stats.fallback in str(warning.message) for warning in recwarn].count(True) == 1
+
+
+def test_a_target_with_dropout_switched_on_decodes_plainly():
+    target, draft = toys.pair("gpt2")
+    assert "training mode" in assert_same(target.train(), draft, gains=False, **toys.prompts(), **SAMPLED).fallback
+
+
+def test_a_target_that_yields_nan_behaves_as_in_plain_generate():
+    target, draft = toys.pair(noise=0)
+    fourth = plain(target, **toys.prompts(), **GREEDY)[0, 10]
+    target.get_input_embeddings().weight.data[fourth] = torch.nan
+    assert_same(target, draft, gains=False, **toys.prompts(), **GREEDY)
+    tapes = Tape(), Tape()
+    with pytest.raises(RuntimeError, match="probability tensor"):
+        plain(target, streamer=tapes[0], do_sample=True, top_k=1, **toys.prompts())
+    with pytest.raises(RuntimeError, match="probability tensor"):
+        speculative(target, draft, streamer=tapes[1], do_sample=True, top_k=1, **toys.prompts())
+    assert tapes[0].chunks == tapes[1].chunks
+
+
+@both_modes
+@pytest.mark.parametrize("setting", [{}, dict(cache_implementation="static")], ids=["dynamic", "static"])
+def test_nan_from_a_rejected_draft_token_does_not_reach_the_output(setting, mode):
+    (target, draft), bad = toys.pair(noise=0), toys.VOCAB - 1
+    target.get_input_embeddings().weight.data[bad] = torch.nan
+    steps = iter(range(10**6))
+    draft.lm_head.register_forward_hook(
+        lambda _, __, logits: logits.index_fill(2, torch.tensor([bad]), 99.0) if next(steps) % 4 == 3 else logits
+    )
+    ban = [lambda ids, scores: scores.index_fill(1, torch.tensor([bad]), -torch.inf)]
+    assert_same(target, draft, gains=False, logits_processor=ban, **setting, **toys.prompts(), **mode)
+    assert hf_specsample.last_stats(target).fallback
