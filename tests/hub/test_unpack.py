@@ -1,6 +1,5 @@
 """The bundle gives back the package, whatever modules it has."""
 
-import runpy
 import sys
 from pathlib import Path
 
@@ -12,9 +11,11 @@ from hf_specsample.hub import contents
 from hf_specsample.hub.unpack import import_bundled
 
 
-def test_the_bundle_holds_every_module_unchanged(exported):
+def test_the_bundle_holds_every_module_unchanged():
     package = Path(hf_specsample.__file__).parent
-    sources = runpy.run_path(str(exported / "custom_generate/sources.py"))["SOURCES"]
+    names = {}
+    exec(contents.repository_files("speculate")["custom_generate/sources.py"], names)
+    sources = names["SOURCES"]
     assert {package / name for name in sources} == set(package.rglob("*.py"))
     assert all((package / name).read_text(encoding="utf-8") == text for name, text in sources.items())
 
