@@ -3,6 +3,7 @@
 from typing import Any
 
 _SMALLEST_GAIN = 0.05  # anything less is within the noise of most machines, whatever a few repeats show
+_UNKNOWN_SPREAD = 0.15  # assumed after a single repeat
 
 Row = dict[str, Any]
 
@@ -34,7 +35,8 @@ def _weigh(best: Row, modes: list[Row]) -> tuple[bool, str]:
     lookup = next((row for row in modes if row["kind"] == "lookup"), None)
     if min(_gain(best), best["over_plain"] or _gain(best)) <= 1:
         return False, "not worth it"
-    if not _clearly_faster(best, off):
+    # With no token accepted, a gain can only be noise.
+    if best["tokens_per_round"] <= 1 or not _clearly_faster(best, off):
         return False, "not clearly worth it (within the noise)"
     # A tuned length also drafts by lookup, which needs no draft at all.
     if lookup and best["draft"] != "lookup" and not _clearly_faster(best, lookup):
@@ -43,7 +45,7 @@ def _weigh(best: Row, modes: list[Row]) -> tuple[bool, str]:
 
 
 def _clearly_faster(row: Row, other: Row) -> bool:
-    noise = ((row["spread"] or 0) + (other["spread"] or 0)) / 2
+    noise = sum(_UNKNOWN_SPREAD if mode["spread"] is None else mode["spread"] for mode in (row, other)) / 2
     return _gain(row) / _gain(other) > 1 + max(_SMALLEST_GAIN, noise)
 
 

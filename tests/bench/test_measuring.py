@@ -30,11 +30,11 @@ def rows(report):
     return {row["name"]: row for row in report["modes"]}
 
 
-def report_of(seconds):
+def report_of(seconds, rounds=51):
     """From each mode's decoding time in each repeat, for 100 tokens."""
     results = Results(list(seconds), [Batch("only", {})])
     for repeat, times in enumerate(zip(*seconds.values(), strict=True)):
-        runs = [Run([[5] * 101], 1.0, time, 100, 51, None) for time in times]
+        runs = [Run([[5] * 101], 1.0, time, 100, rounds, None) for time in times]
         results.heats.append((repeat, 0, dict(zip(seconds, runs, strict=True))))
     return build_report(results, {"target": "large"})
 
@@ -160,13 +160,18 @@ def test_the_two_gains_are_kept_apart_and_the_lengths_are_found():
     [
         ({PLAIN: [30], OFF: [10], ours("auto", "d"): [11]}, "d is not worth it"),
         ({PLAIN: [4], OFF: [10], ours("auto", "d"): [5]}, "d is not worth it"),
-        ({OFF: [10], ours("auto", "d"): [9.8]}, "within the noise"),
+        ({OFF: [10, 10], ours("auto", "d"): [9.8, 9.8]}, "within the noise"),
+        ({OFF: [10], ours("auto", "d"): [9]}, "within the noise"),
         ({OFF: [10, 7, 14], ours("auto", "d"): [8, 8, 8]}, "within the noise"),
         ({OFF: [10], ours("lookup"): [5], ours("auto", "d"): [5]}, "not clearly better than lookup alone (2.00x)"),
     ],
-    ids=["kernels alone", "slower than plain", "small gain", "wide spread", "lookup alone"],
+    ids=["kernels alone", "slower than plain", "small gain", "one repeat", "wide spread", "lookup alone"],
 )
 def test_a_draft_gets_no_credit_for(seconds, verdict):
     (draft,) = report_of(seconds)["drafts"]
     assert not draft["worth_it"]
     assert verdict in draft["verdict"]
+
+
+def test_a_draft_that_is_never_accepted_is_not_worth_it_whatever_the_clock_says():
+    assert not report_of({OFF: [10], ours("auto", "d"): [5]}, rounds=101)["drafts"][0]["worth_it"]
