@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import transformers as tf
 
+from .adapters import import_peft, with_adapter
+
 _ADAPTER_CONFIG = "adapter_config.json"
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model")
 
@@ -51,13 +53,8 @@ class Checkpoint:
             )
 
     def load(self, **options: Any) -> torch.nn.Module:
-        peft = None if self.base == self.name else _import_peft(self.name)
         model = self._auto_class().from_pretrained(self.base, trust_remote_code=self.trust_remote_code, **options)
-        if peft is None:
-            return model
-        # PEFT places an offloaded model afresh, and must be held to the same plan.
-        placement = {"device_map": getattr(model, "hf_device_map", "auto")}
-        return peft.PeftModel.from_pretrained(model, self.name, **placement, offload_dir=options.get("offload_folder"))
+        return model if self.base == self.name else with_adapter(model, self.name)
 
     def _auto_class(self) -> Any:
         # Whole models first: Whisper, BART and some vision models also have a causal LM that is only their decoder.
@@ -85,14 +82,7 @@ def _file(place: str, name: str) -> str | None:
 def _base_of(name: str) -> str:
     if (path := _file(name, _ADAPTER_CONFIG)) is None or _file(name, "config.json"):
         return name
+    import_peft(name)  # before the base's weights are read for nothing
     if not (base := json.loads(Path(path).read_text()).get("base_model_name_or_path")):
         raise ValueError(f"the adapter {name!r} does not name its base model in {_ADAPTER_CONFIG}")
     return base
-
-
-def _import_peft(adapter: str) -> Any:
-    try:
-        import peft
-    except ImportError as error:
-        raise ImportError(f"{adapter!r} is a PEFT adapter, which needs peft: pip install peft") from error
-    return peft
