@@ -113,6 +113,8 @@ class Report:
             return []
         plain, before, after = (speed.tokens_per_second for speed in self.speeds)
         line = f"Speed: {after / before:.2f} times the old draft's"
-        line += "" if after / before >= _LEAST_SPEEDUP else " (no gain)"
+        # Both drafts cost the same a step, so speed without longer rounds is the clock's noise.
+        longer_rounds = self.speeds[2].tokens_per_round > self.speeds[1].tokens_per_round
+        line += "" if longer_rounds and after / before >= _LEAST_SPEEDUP else " (no gain)"
         line += f", {after / plain:.2f} times that of no draft"
         return [line + ("." if after / plain >= _LEAST_SPEEDUP else ": at this length, the draft does not pay here.")]

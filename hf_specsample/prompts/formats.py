@@ -20,7 +20,7 @@ _MARKS = [  # UTF-32 first: its little-endian mark begins with UTF-16's
     (codecs.BOM_UTF16_BE, "utf-16"),
 ]
 _GAP = re.compile(r"[\s,\ufeff]*")  # files joined with `cat` keep each one's byte order mark
-_NO_DELIMITER = "\x1f"
+_DELIMITERS = ("\x1f", ",", ";", "\t", "|")  # the first never occurs: a single column keeps its commas
 _TITLE_ROWS = 20
 
 
@@ -128,13 +128,23 @@ def table_records(text: str, column: str | None) -> Records:
 def _find_header(lines: list[str], column: str | None) -> tuple[int, str, list[str]]:
     """The first row that names a prompt column: its line, its delimiter and its cells."""
     filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip()][:_TITLE_ROWS]
-    first: list[str] = []
+    found = []
     for number, line in filled:
-        splits = [
-            (delimiter, next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True)))
-            for delimiter in (_NO_DELIMITER, ",", ";", "\t", "|")
-        ]
-        first = first or max((cells for _, cells in splits), key=len)
+        splits = [(delimiter, _cells(line, delimiter)) for delimiter in _DELIMITERS]
         if named := [split for split in splits if set(map(fold, split[1])) & set(wanted_columns(column))]:
-            return number, *max(named, key=lambda split: len(split[1]))
-    raise BrokenLine(filled[0][0], missing_column(first, column))
+            delimiter, cells = max(named, key=lambda split: len(split[1]))
+            above = _cells(lines[number - 2], delimiter) if number > 1 else []
+            # Under a row as full as itself it is data, such as "text" in a column of types.
+            if not 1 < sum(map(bool, cells)) <= sum(map(bool, above)):
+                found.append((number, delimiter, cells))
+    if not found:
+        number, line = filled[0]
+        raise BrokenLine(number, missing_column(max((_cells(line, mark) for mark in _DELIMITERS), key=len), column))
+    # "Prompt" alone is a title if a wider header comes next.
+    number, _, cells = found[0]
+    titled = len(found) > 1 and sum(map(bool, cells)) == 1 and not "".join(lines[number : found[1][0] - 1]).strip(",; ")
+    return found[1] if titled else found[0]
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])

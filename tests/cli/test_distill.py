@@ -126,3 +126,11 @@ def test_too_many_layers_are_refused(tmp_path, capsys):
     helpers.saved_pair(tmp_path)
     assert distill("--layers 3") == 1
     assert "--layers must be from 1 to 2" in capsys.readouterr().err
+
+
+def test_the_target_may_be_an_adapter(tmp_path, capsys):
+    helpers.saved_pair(tmp_path, count=200)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=4, target_modules="all-linear", init_lora_weights=False)
+    toys.seeded(lambda: peft.get_peft_model(load("target"), config)).save_pretrained("tuned")
+    assert distill("--target tuned", draft="--draft target") == 0
+    assert "Result: overlap gained" in capsys.readouterr().out

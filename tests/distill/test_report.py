@@ -4,9 +4,9 @@ from hf_specsample.distill.evaluation import Totals
 from hf_specsample.distill.report import Report, Speed
 
 
-def report(gains, seconds=()):
+def report(gains, seconds=(), rounds=(100, 50, 40)):
     before, after = ([Totals(10, 10 * (0.5 + share * gain), 0) for gain in gains] for share in (0, 1))
-    return str(Report(before, after, [Speed(100, 50, time) for time in seconds], 2, 3))
+    return str(Report(before, after, [Speed(100, *run) for run in zip(rounds, seconds, strict=False)], 2, 3))
 
 
 @pytest.mark.parametrize("gains", [[-0.1, -0.1], [0.004, 0.004], [0.4, -0.2, 0.1], [0.3]])
@@ -22,3 +22,4 @@ def test_speed_is_judged_against_the_old_draft_and_against_none():
     assert report([0.2, 0.2], [3, 4, 2]).endswith("2.00 times the old draft's, 1.50 times that of no draft.")
     assert "does not pay" in report([0.2, 0.2], [1, 4, 2])
     assert "old draft's (no gain)" in report([0.2, 0.2], [3, 2, 2])
+    assert "old draft's (no gain)" in report([0.2, 0.2], [3, 4, 2], rounds=(100, 50, 50))

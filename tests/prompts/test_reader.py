@@ -38,6 +38,7 @@ def test_encodings_and_line_ends_change_nothing_and_need_no_extra(name, encoding
     [
         ("a.csv", 'ID;Prompt \n1;"Café, please; now"\n;\n2;"Say ""hi"""'),
         ("a.csv", "My prompts, March\n\n" + CSV),
+        ("a.csv", "Prompt\n\n" + CSV),
         ("a.csv", "sep=,\n" + CSV),
         ("a.CSV", 'prompt\nCafé, please; now\n"Say ""hi"""\n'),
         ("a.tsv", 'text\tid\nCafé, please; now\t1\nSay "hi"\n'),
@@ -92,6 +93,7 @@ def test_a_column_can_be_chosen(tmp_path):
         ("a.csv", "id,prompt\n1,a, b\n", "line 2: 3 cells under 2 columns"),
         ("a.csv", 'id,prompt\n1,"open\n2,b\n', "line 2: broken quoting"),
         ("a.csv", "id;question\n1;a\n", "line 1: no prompt column .* 'id', 'question'"),
+        ("a.csv", "question,type\na,text\nb,code\n", "line 1: no prompt column"),
         ("a.csv", "prompt,Prompt\na,b\n", "line 1: two columns"),
         ("a.txt", "a\ncafé\n".encode("cp1252"), "line 2: this is not UTF-8"),
         ("a.txt", " \n", "no prompts"),
