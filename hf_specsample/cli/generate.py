@@ -5,6 +5,7 @@ import dataclasses
 import os
 import sys
 import warnings
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -71,7 +72,7 @@ def run(args: argparse.Namespace) -> None:
         for name in (_UNDRAFTED, _PLAIN):
             generate(name, ids, streamer=timers[name])
         print(*_speed_lines({name: timer.speed for name, timer in timers.items()}, config), sep="\n")
-        print(_verdict(timers[_PLAIN].tokens, printer.tokens, config, sampled=sampling["do_sample"]))
+        print(_verdict(timers[_PLAIN].tokens, printer.tokens, config, sampled=bool(sampling["do_sample"])))
 
 
 def _encode(prompt: str, tokenizer: Any, model: Any, *, raw: bool) -> Tensor:
@@ -113,7 +114,7 @@ def _speed_lines(speeds: dict[str, float | None], config: SpeculativeConfig) -> 
 def _verdict(plain: list[int], speculative: list[int], config: SpeculativeConfig, *, sampled: bool) -> str:
     if plain == speculative:
         return "The text is the same as plain generate's."
-    shared = len(os.path.commonprefix([plain, speculative]))
+    shared = next(place for place, (one, other) in enumerate(zip_longest(plain, speculative)) if one != other)
     if sampled and rule_of(config) != "coupled":
         cause = f"the {rule_of(config)} rule draws another sample from the same distribution"
     else:

@@ -58,7 +58,7 @@ class ModuleRunner:
         self._stepper = self._checkpoint = None
         ids = embeddable(ids.to(self._device), self._size)
         config, kwargs = self._prepare(ids, inputs, cache)
-        prepare = self._wrapper.prepare_inputs_for_generation if self._learns_prompts() else None
+        prepare: Any = self._wrapper.prepare_inputs_for_generation if self._learns_prompts() else None
         stepper = Stepper(self._model, config, kwargs, depth=inputs.depth, prepare=prepare)
         outputs = stepper.read(ids, None if held is None else ids.shape[1] - held)
         self._stepper, self._plain = stepper, caches.is_plain(stepper.cache)

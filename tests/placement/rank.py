@@ -71,6 +71,9 @@ def run_cases(folder, rank):
     broken.lm_head = torch.nn.Linear(3, 3)
     results["broken draft"] = run(assistant_model=draft if rank else broken, num_assistant_tokens=3)
 
+    stages, _, _ = hf_specsample.load_pair(folder / "target", distributed_config=DistributedConfig(pp_size=2))
+    results["pipeline"] = run(stages, num_assistant_tokens=0)
+
     whole = tf.AutoModelForCausalLM.from_pretrained(folder / "target")
     results["data parallel"] = run(
         whole, **toys.prompts(5 + rank, seed=rank), **SAMPLED, max_new_tokens=TOKENS * (1 + rank)

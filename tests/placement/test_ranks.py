@@ -80,6 +80,11 @@ def test_a_draft_that_cannot_run_leaves_no_rank_waiting(ranks, case, reason):
     assert result["tokens"] == plain() and reason in result["fallback"]
 
 
+def test_a_pipeline_is_left_to_stock_generate(ranks):
+    result = agreed(ranks, "pipeline")
+    assert result["tokens"] == plain() and "pipeline" in str(result["fallback"])
+
+
 def test_data_parallel_ranks_stay_independent(ranks):
     for rank, results in enumerate(ranks):
         settings = dict(toys.prompts(5 + rank, seed=rank), **SAMPLED, max_new_tokens=TOKENS * (1 + rank))
