@@ -18,7 +18,7 @@ test: $(READY)
 
 # The tests again, on the oldest supported transformers.
 test-oldest: $(READY) $(OLDEST)
-	PYTHONPATH=$(OLDEST) $(BIN)/pytest -q
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/pytest -q
 
 # Every causal-LM architecture against plain generate; rewrites the table in docs/compatibility.md.
 sweep: $(READY)
@@ -31,3 +31,4 @@ $(READY): pyproject.toml constraints.txt
 
 $(OLDEST): | $(READY)
 	$(BIN)/pip install -q --no-deps --target $@ "transformers==5.17.0"
+	$(BIN)/pip install -q --target $@ "huggingface-hub<2"

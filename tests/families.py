@@ -40,7 +40,7 @@ _SIDE = dict(layers=2, attention_heads=2, ffn_dim=48)
 
 
 def t5():
-    config = tf.T5Config(d_model=32, d_kv=8, d_ff=48, num_layers=2, num_heads=2, eos_token_id=None, **_TOKENS)
+    config = tf.T5Config(d_model=32, d_kv=16, d_ff=48, num_layers=2, num_heads=2, eos_token_id=None, **_TOKENS)
     model = toys.seeded(lambda: tf.T5ForConditionalGeneration(config))
     model.shared.weight.data *= 0.1  # or the tied head would only repeat its input
     return model

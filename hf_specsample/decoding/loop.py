@@ -48,6 +48,8 @@ class Loop:
 
     def _round(self, proposer: Proposer) -> None:
         began = time.perf_counter()
+        if obstacle := self.target.obstacle(self.transcript.length):
+            proposer.give_up(obstacle)
         room = min(proposer.longest, self.target.room(self.transcript.length))
         proposal = self.ledger.blank_proposal(self.transcript.ids, room)
         proposer.propose(proposal, room)

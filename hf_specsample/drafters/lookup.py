@@ -64,7 +64,7 @@ class LookupDrafter:
         """Ids from `width` up, such as image placeholders, are not the target's to write."""
         self._width = width
         self._matchers: list[Matcher] = []
-        self._tokens = self._confidence = np.zeros((0, 0))
+        self._tokens, self._confidence = np.zeros((0, 0), np.int64), np.zeros((0, 0))
 
     def start(self, ids: Tensor) -> None:
         self._read(ids.tolist())

@@ -25,7 +25,7 @@ _SHARE_BYTES = 1 << 18  # of weights, for one ticket
 
 
 @numba.njit(inline="always")
-def _aligned(scratch: Any) -> int:
+def _aligned(scratch: Any) -> Any:
     return (np.int64(scratch.ctypes.data) + LINE - 1) // LINE * LINE
 
 

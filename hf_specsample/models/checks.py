@@ -43,6 +43,8 @@ def _known_obstacle(model: tf.PreTrainedModel, config: tf.GenerationConfig, kwar
         return "the target keeps no cache that can be rewound"
     if records and config.output_attentions and {type(layer) for layer in caches.layers(cache)} != {tf.DynamicLayer}:
         return "attentions are only cut out of a block for full attention with a dynamic cache"
+    if model.config.model_type == "gpt_neo" and caches.capacity(cache):
+        return "with a static cache, the target places its local attention by the size of the pass"
     return caches.why_not_rewindable(cache)
 
 
@@ -53,33 +55,43 @@ def _drops_out(module: torch.nn.Module) -> bool:
 
 
 def _remembered_self_check(model: tf.PreTrainedModel, kwargs: dict[str, Any]) -> str | None:
-    use_cache = kwargs.get("use_cache", True)
+    settings = {"use_cache": kwargs.get("use_cache", True)}
+    if caches.capacity(compat.cache_in(kwargs)):
+        settings |= {"cache_implementation": "static", "disable_compile": True}
     adapter = getattr(getattr(model.prepare_inputs_for_generation, "__self__", None), "active_peft_config", None)
-    key = (use_cache, model.dtype, compat.attention_kind(model), type(adapter), _tolerance(model))
+    key = (*settings.items(), model.dtype, compat.attention_kind(model), type(adapter), _tolerance(model))
     known = _verdicts.setdefault(model, {})
     if key not in known:
         try:
             with _own_position_offsets(model):
-                known[key] = _self_check(model, kwargs, use_cache)
+                known[key] = _self_check(model, kwargs, settings)
         except Exception as error:  # not remembered: the cause may pass, as a lack of memory does
             return f"the target failed to score several tokens in one pass ({type(error).__name__}: {error})"
     return known[key]
 
 
-def _self_check(model: tf.PreTrainedModel, call_kwargs: dict[str, Any], use_cache: bool) -> str | None:
+def _self_check(model: tf.PreTrainedModel, call_kwargs: dict[str, Any], settings: dict[str, Any]) -> str | None:
     """On a short padded batch: single steps, against a block that ends in junk, a rewind and one more step."""
-    device, width = _device(model, call_kwargs), model.config.get_text_config(decoder=True).vocab_size
-    ids = (torch.arange(2 * (_PROMPT + _STEPS + _JUNK), device=device).view(2, -1) * 7 + 11) % min(width, 53)
-    text, junk = ids[:, :-_JUNK], ids[:, -_JUNK:]
+    width = min(model.config.get_text_config(decoder=True).vocab_size, 53)
+    ids = torch.arange(2 * (_PROMPT + _STEPS + _JUNK), device=compat.input_device(model)).view(2, -1) * 7
+    ids = (ids + 11) % width
 
-    def start() -> Target:
-        target = Target(model, *_synthetic_call(model, text[:, :_PROMPT], call_kwargs, use_cache), _STEPS + _JUNK)
-        target.prefill(text[:, :_PROMPT])
+    def start(rows: int) -> Target:
+        prompt = ids[:rows, :_PROMPT]
+        target = Target(model, *_synthetic_call(model, prompt, call_kwargs, settings), _STEPS + _JUNK)
+        target.prefill(prompt)
         return target
 
-    stepped = start()
-    expected = [stepped.score(text[:, : _PROMPT + step + 1]).logits[0] for step in range(_STEPS)]
-    blocked = start()
+    def single_steps(rows: int) -> list[Tensor]:
+        target = start(rows)
+        return [target.score(ids[:rows, : _PROMPT + step + 1]).logits[0] for step in range(_STEPS)]
+
+    try:
+        expected = single_steps(2)
+    except (RuntimeError, ValueError, AssertionError):  # some models take no padded batch, in plain `generate` either
+        expected = single_steps(1)
+    text, junk = ids[: len(expected[0])].split([_PROMPT + _STEPS, _JUNK], 1)
+    blocked = start(len(text))
     blocked.allow_blocks(None)
     actual = blocked.score(torch.cat([text[:, :-1], junk], 1)).logits[: _STEPS - 1]
     blocked.rewind(text.shape[1] - 1)
@@ -90,28 +102,21 @@ def _self_check(model: tf.PreTrainedModel, call_kwargs: dict[str, Any], use_cach
     return None if close[-1] else "the target gives other logits after its cache is rewound"
 
 
-def _device(model: tf.PreTrainedModel, kwargs: dict[str, Any]) -> torch.device:
-    tensors = (value for name in _TEXT_INPUTS if isinstance(value := kwargs.get(name), Tensor))
-    return next((tensor.device for tensor in tensors), compat.input_device(model))
-
-
 def _synthetic_call(
-    model: tf.PreTrainedModel, ids: Tensor, call_kwargs: dict[str, Any], use_cache: bool
+    model: tf.PreTrainedModel, ids: Tensor, call_kwargs: dict[str, Any], settings: dict[str, Any]
 ) -> tuple[tf.GenerationConfig, dict[str, Any]]:
-    settings: dict[str, Any] = dict(use_cache=use_cache, max_length=_PROMPT + _STEPS + _JUNK + 1)
+    settings = settings | {"max_length": _PROMPT + _STEPS + _JUNK + 1}
     if not model.config.is_encoder_decoder:
         mask = torch.ones_like(ids)
-        mask[1, 0] = 0
+        mask[1:, 0] = 0
         return compat.prepared(model, ids, attention_mask=mask, **settings)
-    # The call's first row serves for both, so that the encoder does not run again.
-    encoded = call_kwargs["encoder_outputs"]
-    encoded = type(encoded)(**{name: value[[0, 0]] for name, value in encoded.items() if isinstance(value, Tensor)})
-    if (mask := call_kwargs.get("attention_mask")) is not None:
-        settings["attention_mask"] = mask[[0, 0]]
-    start = int(ids[0, 0])
-    return compat.prepared(
-        model, None, encoder_outputs=encoded, decoder_input_ids=ids, decoder_start_token_id=start, **settings
-    )
+    # The call's first row serves for all, so that the encoder does not run again.
+    encoded, rows = call_kwargs["encoder_outputs"], [0] * len(ids)
+    encoded = type(encoded)(**{name: value[rows] for name, value in encoded.items() if isinstance(value, Tensor)})
+    if call_kwargs.get("attention_mask") is not None:
+        settings["attention_mask"] = call_kwargs["attention_mask"][rows]
+    settings |= {"decoder_input_ids": ids, "decoder_start_token_id": int(ids[0, 0])}
+    return compat.prepared(model, None, encoder_outputs=encoded, **settings)
 
 
 def _tolerance(model: tf.PreTrainedModel) -> float:

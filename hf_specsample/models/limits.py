@@ -1,6 +1,7 @@
 """Lengths that a block must not cross."""
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import transformers as tf
@@ -32,16 +33,31 @@ class Limits:
         sizes += [rope.get("original_max_position_embeddings") for rope in ropes if rope["rope_type"] == "longrope"]
         offsets = _offsets(stepper)
         self._boundaries = {size - offset for size in sizes if size for offset in offsets}
-        self._end = sys.maxsize if max_length is None else max_length - 1
-        if context and any(rope["rope_type"] == "dynamic" for rope in ropes):
-            # Past here the frequencies change with every token.
-            self._end = min(self._end, context - max(offsets))
+        ends = [(size - max(offsets), reason) for size, reason in _inexact_beyond(model)]
+        self._exact_end, self._reason = min(ends, default=(sys.maxsize, ""))
+        self._end = min(self._exact_end, sys.maxsize if max_length is None else max_length - 1)
+
+    def obstacle(self, length: int) -> str | None:
+        """Why no block can be exact from here on."""
+        return self._reason if length >= self._exact_end else None
 
     def room(self, length: int) -> int:
         """How many draft tokens may follow `length` committed ones."""
         # The first step past a boundary goes alone too: a model may rebuild its cache there.
         ends = [boundary for boundary in self._boundaries if length <= boundary + 1]
         return max(min([self._end, *ends]) - length, 0)
+
+
+def _inexact_beyond(model: tf.PreTrainedModel) -> Iterator[tuple[int, str]]:
+    """Lengths past which a block differs from single steps. The self-check's text is too short to find these."""
+    config, context = model.config.get_text_config(decoder=True), context_size(model)
+    if context and any(rope["rope_type"] == "dynamic" for rope in rope_settings(model)):
+        yield context, f"past {context} tokens the target's dynamic RoPE changes with every token"
+    for name in ("index_topk", "indexer_budget"):
+        if isinstance(size := getattr(config, name, None), int) and size > 0:
+            yield size, f"past {size} tokens the target's sparse attention may pick other keys for a block"
+    if config.model_type == "moshi" and (size := config.sliding_window):
+        yield size, f"past {size} tokens the target relies on its cache, not a mask, to slide its window"
 
 
 def _offsets(stepper: Stepper) -> set[int]:

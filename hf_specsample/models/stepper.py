@@ -57,10 +57,10 @@ class Stepper:
         for _ in range(count):
             self._trail.append(self.kwargs)
         kwargs = self._trail[-1]
-        if "logits_to_keep" in kwargs:
-            kwargs = kwargs | {"logits_to_keep": max(columns, kwargs["logits_to_keep"])}
         cached = kwargs.get("use_cache", True)
         inputs = self._prepare(ids, next_sequence_length=count if cached else None, **kwargs)
+        if isinstance(kept := inputs.get("logits_to_keep"), int) and 0 < kept < columns:
+            inputs["logits_to_keep"] = columns
         if cached and count > 1:
             compat.restore_block(inputs, ids[:, -count:], self._model)
         return self._note(ids, self._forward(**inputs, return_dict=True))

@@ -57,6 +57,9 @@ class Target:
         """How many draft tokens may follow `length` committed ones."""
         return self._limits.room(length) if self._limits else 0
 
+    def obstacle(self, length: int) -> str | None:
+        return self._limits.obstacle(length) if self._limits else None
+
     def score(self, ids: Tensor) -> Block:
         """The logits after the last committed token and after each drafted one."""
         before, cache = self.stepper.length, self.stepper.cache
@@ -95,6 +98,8 @@ class Target:
 
     def _block(self, outputs: Any, width: int, ids: Tensor) -> Block:
         logits = outputs.logits[:, -width:]
+        if logits.shape[1] != width:
+            raise RuntimeError(f"the target returned logits for {logits.shape[1]} of {width} tokens")
         columns = [column.to(copy=True, dtype=torch.float32, device=ids.device) for column in logits.unbind(1)]
         poisoned = torch.stack([column.amax() for column in columns]).isnan().any()
         recorded = self._config.output_attentions or self._config.output_hidden_states

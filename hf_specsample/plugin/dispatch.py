@@ -29,6 +29,8 @@ def last_stats(model: torch.nn.Module) -> SpeculativeStats | None:
 
 def dispatch(model: Any, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run `stock`, the `generate` that `model` would have had, with our loop in place of its own."""
+    if isinstance(kwargs.get("custom_generate"), str):
+        return stock(*args, **kwargs)  # a repository decodes this call, and may be an export that takes our options
     call = Call(model, stock, args, kwargs)
     if _is_ours(call.kwargs.get("custom_generate")) or not call.speculates():
         return stock(*args, **{name: value for name, value in kwargs.items() if name != "speculative_config"})

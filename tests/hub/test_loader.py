@@ -73,15 +73,13 @@ def test_the_loaders_options_do_not_reach_the_model(exported):
     assert_speculated_exactly(sample(target, **inputs, **through(exported), **options), sample(target, **inputs))
 
 
+@pytest.mark.filterwarnings("error:hf_specsample is not speculating")
 def test_an_enabled_model_speculates_through_the_export(exported):
     (target, draft), inputs = toys.pair(), toys.prompts()
-    passes = []
-    call = dict(**inputs, **through(exported), assistant_model=draft, num_assistant_tokens=3, do_sample=False)
-    plain = sample(hf_specsample.enable(target), **inputs, do_sample=False)
-    sample(target, **call)  # the first call also checks the model
-    target.register_forward_hook(lambda *_: passes.append(1))
-    assert torch.equal(sample(target, **call).sequences, plain.sequences)
-    assert len(passes) < SAMPLING["max_new_tokens"]
+    hf_specsample.enable(target)
+    output = sample(target, **inputs, **through(exported), assistant_model=draft, speculative_config=FIXED)
+    assert_speculated_exactly(output, sample(target, **inputs))
+    assert len(output.speculative_stats.accepted_by_position) == 3
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from ..oracle import CACHE, GREEDY, REWINDS_EVERY_CACHE, SAMPLED, assert_same, b
 
 
 def rewinds(kind):
-    return kind != "mamba" and (REWINDS_EVERY_CACHE or kind != "qwen3_5_text")
+    return REWINDS_EVERY_CACHE or kind not in ("mamba", "qwen3_5_text")
 
 
 @both_modes

@@ -51,8 +51,19 @@ def next_turn(model, output):
     return plain(model, past_key_values=cache, **arguments) if isinstance(cache, tf.Cache) else None
 
 
+def working_model(kind):
+    """One that plain `generate` can run in a batch, or failing that on one prompt."""
+    fallback = None
+    for model in candidates(kind):
+        if plain(model, **CASES["greedy"]):
+            if plain(model, max_new_tokens=2, **CASES["sampled batch"]):
+                return model
+            fallback = fallback or model
+    return fallback
+
+
 def judge(kind):
-    target = next((model for model in candidates(kind) if plain(model, **CASES["greedy"])), None)
+    target = working_model(kind)
     if target is None:
         return UNBUILT, ""
     draft, stats = toys.perturbed(target, 0.03), []

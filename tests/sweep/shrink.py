@@ -45,11 +45,25 @@ VARIANTS = [
     dict(num_key_value_heads=4, num_kv_heads=4, num_global_key_value_heads=4),
     dict(num_key_value_heads=4, head_dim=8),
     dict(num_heads=8),
+    dict(num_experts_per_tok=1),
+    dict(num_hidden_layers=None, hidden_size=64, attention_hidden_size=128, attention_head_dim=32),
     dict(num_hidden_layers=None, num_layers=None, n_layer=None),
     dict(num_hidden_layers=None, num_key_value_heads=4),
     dict(head_dim=None, num_key_value_heads=1),
     dict(head_dim=None, hidden_size=512, intermediate_size=64),
 ]
+
+
+# What the default config leaves unset, or sets so that a short model would lack a kind of layer.
+REQUIRED = {
+    "bamba": dict(attn_layer_indices=[1, 3]),
+    "dots1": dict(n_routed_experts=4, num_experts_per_tok=2, n_shared_experts=1),
+    "deepseek_v2": dict(num_experts_per_tok=2),
+    "granitemoehybrid": dict(layer_types=["linear_attention", "full_attention"] * 2),
+    "lfm2_moe": dict(layer_types=["conv", "full_attention"] * 2),
+    "reformer": dict(axial_pos_embds=False, attn_layers=["local"] * 2),
+    "xmod": dict(default_language="en_XX"),
+}
 
 
 def candidates(kind):
@@ -58,7 +72,7 @@ def candidates(kind):
         default = tf.AutoConfig.for_model(kind)
         for variant in VARIANTS:
             try:
-                model = _build(tf.AutoConfig.for_model(kind, **_small(default, SIZES | variant)))
+                model = _build(tf.AutoConfig.for_model(kind, **_small(default, SIZES | variant) | REQUIRED.get(kind, {})))
             except Exception:
                 continue
             yield model

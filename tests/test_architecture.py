@@ -1,0 +1,46 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import hf_specsample
+
+PACKAGE = Path(hf_specsample.__file__).parent
+# Each part may import only those before it.
+ORDER = ["config", "stats", "prompts", "sampling", "kernels", "models", "drafters", "decoding", "plugin"]
+ORDER += ["bench", "distill", "hub", "cli"]
+
+
+def imports(path):
+    """The dotted names that a file imports, with relative ones resolved."""
+    package = path.relative_to(PACKAGE.parent).parts[:-1]
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = [*(package[: len(package) - node.level + 1] if node.level else ()), *filter(None, (node.module or "").split("."))]
+            yield from ([*base, alias.name] for alias in node.names)
+
+
+def test_imports_only_go_down():
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
+        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for name in imports(path):
+            if name[0] == PACKAGE.name and len(name) > 1 and name[1] in ORDER:
+                assert ORDER.index(name[1]) <= ORDER.index(part), f"{path} imports {'.'.join(name)}"
+            assert not (part == "sampling" and name[0] == "transformers"), path
+
+
+def test_importing_changes_nothing_and_loads_no_extra():
+    program = """
+import os, sys, torch, transformers
+def state():
+    classes = [dict(vars(kind)) for kind in (transformers.GenerationMixin, torch.nn.Linear)]
+    return classes, torch.get_num_threads(), dict(os.environ), torch.get_rng_state().tolist()
+transformers.PreTrainedModel, transformers.AutoModelForCausalLM, transformers.AutoTokenizer
+before, loaded = state(), set(sys.modules)
+import hf_specsample
+assert state() == before
+assert not {"numba", "peft", "datasets", "matplotlib", "gradio"} & (set(sys.modules) - loaded)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
