@@ -18,7 +18,10 @@ def imports(path):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            base = [*(package[: len(package) - node.level + 1] if node.level else ()), *filter(None, (node.module or "").split("."))]
+            base = [
+                *(package[: len(package) - node.level + 1] if node.level else ()),
+                *filter(None, (node.module or "").split(".")),
+            ]
             yield from ([*base, alias.name] for alias in node.names)
 
 

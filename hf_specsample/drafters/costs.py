@@ -5,14 +5,14 @@ import math
 import numpy as np
 
 WIDEST = 32
-_KNOTS = np.log2([1, 2, 4, 8, 16, WIDEST])
+_KNOTS = np.log2([1, 2, 3, 4, 6, 8, 12, 16, 24, WIDEST])
 # Row n - 1 interpolates the knots at width n.
 _WEIGHTS = np.stack([np.interp(np.log2(np.arange(1, WIDEST + 1)), _KNOTS, unit) for unit in np.eye(len(_KNOTS))], 1)
 # Hopeful, so that wider passes get tried; one measurement outweighs it.
-_PRIOR_RISES = np.array([0.0, 0.03, 0.08, 0.2, 0.35, 0.5])
+_PRIOR_RISES = np.array([0.0, 0.03, 0.03, 0.04, 0.08, 0.1, 0.18, 0.16, 0.28, 0.2])
 _SUMS = np.tril(np.ones((len(_KNOTS), len(_KNOTS))))  # from the first knot and the rises to all knots
-_RISES = np.array([0.0, 1, 1, 1, 1, 1])
-_FIRST = 1 - _RISES
+_RISES = np.diff(_KNOTS, prepend=0)  # in doublings of the width
+_FIRST = _RISES == 0
 _PRIOR = _SUMS @ (np.diag(9 * _FIRST + 0.04 * _RISES) + 0.04 * np.outer(_RISES, _RISES)) @ _SUMS.T
 _DRIFT = _SUMS @ np.diag(0.03**2 * _FIRST + 0.005**2 * _RISES) @ _SUMS.T
 _NOISE = 0.08**2

@@ -4,6 +4,7 @@ The draft continues the text greedily, and the continuation is split into the ta
 Only the end of the text is ever tokenised again, and only for the draft: the target's tokens stand as they are.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from .base import Guess, Proposal
 
 _LOOK_BACK = 6  # tokens of context: tokenizers treat the start of a text specially, and merge across a cut
 _LONGEST_CHARACTER = 4  # tokens
-_MOST_STEPS = 6  # of the draft for one token of the target
+_MOST_STEPS = 8  # of the draft for one token of the target
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -65,7 +66,7 @@ class _Row:
         self._context: list[int] = []  # in the draft's tokens
         self._fed = torch.zeros((1, 0), dtype=torch.long, device="cpu")
         self._ahead: list[int] = []  # the draft's continuation
-        self._sure = 1.0  # the draft's probability for the part of it not yet handed out
+        self._unspent: list[float] = []  # the draft's probabilities for the part of it not yet handed out
         self._given: list[int] = []  # this round's guesses
 
     def read_prompt(self, tokens: Sequence[int]) -> None:
@@ -79,24 +80,24 @@ class _Row:
             self._catch_up(tokens)
         if not self._context or place != len(self._given):
             return None
-        for step in range(_MOST_STEPS + 1):
-            following = self._translate_ahead(tokens)
-            # The last token may still merge with what comes next, but waiting to see would cost a step for each.
-            if following and len(following) > place and following[:place] == self._given:
-                self._given.append(following[place])
-                sure, self._sure = self._sure, 1.0
-                return following[place], max(sure, 1e-6)
-            if (following and following[:place] != self._given[: len(following)]) or step == _MOST_STEPS:
+        following = self._translate_ahead(tokens)
+        for _ in range(_MOST_STEPS):
+            if len(following) > place + 1:  # the last token may still merge with what comes next
                 break
             probability, token = self._feed().float().softmax(-1).max(-1)
             if probability.isnan():
                 raise FloatingPointError("its logits held NaN")
             self._ahead.append(int(token))
-            self._sure *= float(probability)
-        return None
+            self._unspent.append(float(probability))
+            following = self._translate_ahead(tokens)
+        if len(following) <= place or following[:place] != self._given:
+            return None
+        self._given.append(following[place])
+        spent, self._unspent = self._unspent[:-1], self._unspent[-1:]
+        return following[place], max(math.prod(spent), 1e-6)
 
     def _catch_up(self, tokens: Sequence[int]) -> None:
-        self._ahead, self._given, self._sure = [], [], 1.0
+        self._ahead, self._given, self._unspent = [], [], []
         end, text = _complete_text(self._tokenizer, tokens, self._translated)
         cut = _character_start(self._draft_tokenizer, self._context, len(self._context))
         self._context[cut:] = self._retokenised(cut, text)
@@ -114,18 +115,18 @@ class _Row:
         again = _encode(tokenizer, _decode(tokenizer, tail) + text)
         return _spliced(tail, again) if cut else tail[: _leading_specials(tokenizer, tail)] + again
 
-    def _translate_ahead(self, tokens: Sequence[int]) -> list[int] | None:
+    def _translate_ahead(self, tokens: Sequence[int]) -> list[int]:
         """The draft's continuation as tokens that follow the target's `tokens`."""
         anchor = self._context[_character_start(self._draft_tokenizer, self._context, len(self._context)) :]
         _, text = _complete_text(self._draft_tokenizer, anchor + self._ahead, len(anchor))
         if not text:
-            return None
+            return []
         tail = tokens[_character_start(self._tokenizer, tokens, self._translated) : self._translated]
         written = _decode(self._tokenizer, tail)
         before, after = _encode(self._tokenizer, written), _encode(self._tokenizer, written + text)
         following = after[len(before) :] if after[: len(before)] == before else _encode(self._tokenizer, text)
         begun = list(tokens[self._translated :])  # the first tokens of a character
-        return following[len(begun) :] if following[: len(begun)] == begun else None
+        return following[len(begun) :] if following[: len(begun)] == begun else []
 
     def _feed(self) -> Tensor:
         fed = self._fed.shape[1]

@@ -55,7 +55,7 @@ def _finish(storage: int, plain: int, job: Any, sums: int, first_row: int, rows:
     scale, bias, output = job[SCALE], job[BIAS], job[OUTPUT]
     for row in range(first_row, first_row + rows):
         for line in range(first_line, first_line + PANEL):
-            total = sum_lanes(sums + ((line - first_line) * GROUP + row - first_row) * VECTOR_BYTES)
+            total = sum_lanes(sums + ((line - first_line) * rows + row - first_row) * VECTOR_BYTES)
             for index in range(depth // STEP * STEP, depth):
                 total += read(storage, weight, line * depth + index) * read(plain, inputs, row * depth + index)
             if scale:
@@ -81,7 +81,7 @@ def dots_worker(storage: int) -> Any:
         sums_bytes, row_bytes = PANEL * GROUP * VECTOR_BYTES, steps * STEP * packed_item
         scratch = np.empty(sums_bytes + min(rows, _BLOCK) * row_bytes + LINE, np.uint8)
         sums = _aligned(scratch)
-        sums_array, packed = numba.carray(as_pointer(sums), sums_bytes // 4, np.float32), sums + sums_bytes
+        packed = sums + sums_bytes
         packed_block, ticket = -1, take_ticket(address)
         while ticket // shares * _BLOCK < rows:
             following = take_ticket(address)  # early, to know what to prefetch
@@ -102,7 +102,8 @@ def dots_worker(storage: int) -> Any:
                 )
                 for row in range(0, count, size):
                     height = min(size, count - row)
-                    sums_array[:] = 0
+                    for index in range(PANEL * height * LANES):
+                        write(FLOAT32, sums, index, np.float32(0))
                     for step in range(0, steps, span):
                         taken = min(span, steps - step)
                         source = weight + line * stride + step * STEP * item

@@ -19,7 +19,7 @@ VECTOR_BYTES = 4 * LANES
 
 @intrinsic(prefer_literal=True)
 def add_dots(_: Any, storage: Any, rows: Any, weights: Any, inputs: Any, sums: Any, ahead: Any) -> Any:
-    """Add the products of `PANEL` weight rows and `rows` input rows to `sums`, [PANEL, GROUP, LANES].
+    """Add the products of `PANEL` weight rows and `rows` input rows to `sums`, [PANEL, rows, LANES].
 
     `weights` is (address, bytes a row, steps), `inputs` the address of [steps, rows, STEP], and `ahead` is
     (address, bytes): for each cache line of weights read, a prefetch goes that much further on from there.
@@ -43,8 +43,8 @@ def _emit_dots(emit: Emitter, storage: int, rows: int, weights: Any, inputs: Any
     cells = [(line, row) for line in range(height) for row in range(rows)]
     registers = {cell: cgutils.alloca_once(builder, FLOATS) for cell in cells}
     with cgutils.for_range(builder, I64(PANEL // height)) as tile:
-        tile_sums = emit.at(sums, tile.index, height * GROUP * VECTOR_BYTES)
-        homes = {(line, row): emit.at(tile_sums, (line * GROUP + row) * VECTOR_BYTES) for line, row in cells}
+        tile_sums = emit.at(sums, tile.index, height * rows * VECTOR_BYTES)
+        homes = {(line, row): emit.at(tile_sums, (line * rows + row) * VECTOR_BYTES) for line, row in cells}
         first = emit.at(emit.pointer(address), builder.mul(tile.index, I64(height)), stride)
         for cell in cells:
             builder.store(emit.load(homes[cell]), registers[cell])

@@ -63,7 +63,7 @@ def _remembered_self_check(model: tf.PreTrainedModel, kwargs: dict[str, Any]) ->
     known = _verdicts.setdefault(model, {})
     if key not in known:
         try:
-            with _own_position_offsets(model):
+            with _module_state_kept(model):
                 known[key] = _self_check(model, kwargs, settings)
         except Exception as error:  # not remembered: the cause may pass, as a lack of memory does
             return f"the target failed to score several tokens in one pass ({type(error).__name__}: {error})"
@@ -134,11 +134,11 @@ def distance(actual: Tensor, expected: Tensor) -> float:
 
 
 @contextlib.contextmanager
-def _own_position_offsets(model: tf.PreTrainedModel) -> Iterator[None]:
-    """Some vision-language models keep the current prompt's position offsets on a module."""
-    saved = [(module, module.rope_deltas) for module in model.modules() if "rope_deltas" in vars(module)]
+def _module_state_kept(model: tf.PreTrainedModel) -> Iterator[None]:
+    """Some models keep the current text's position offsets or recurrent state on their modules."""
+    saved = [(vars(module), dict(vars(module))) for module in model.modules()]
     try:
         yield
     finally:
-        for module, offsets in saved:
-            module.rope_deltas = offsets
+        for now, before in saved:
+            now.update({name: before[name] for name in before if isinstance(now.get(name), Tensor)})

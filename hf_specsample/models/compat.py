@@ -73,8 +73,7 @@ def generate_output(model: tf.PreTrainedModel, cache: Any, **fields: Any) -> Any
 
 # What a model's saved generation config might switch on and a helper pass has no use for.
 _NEUTRAL = dict.fromkeys(
-    "cache_implementation prefill_chunk_size stop_strings guidance_scale penalty_alpha dola_layers watermarking_config "
-    "prompt_lookup_num_tokens assistant_early_exit min_new_tokens max_new_tokens compile_config".split()
+    ["cache_implementation", "prefill_chunk_size", "stop_strings", "guidance_scale", "penalty_alpha", "dola_layers", "watermarking_config", "prompt_lookup_num_tokens", "assistant_early_exit", "min_new_tokens", "max_new_tokens", "compile_config"]
 ) | dict(
     do_sample=True,
     num_beams=1,
@@ -107,6 +106,10 @@ def replaces_sampling_loop(model: tf.PreTrainedModel) -> bool:
 
 def syncs_gpus(model: tf.PreTrainedModel, synced_gpus: bool | None) -> bool:
     return bool(model._extract_generation_mode_kwargs(None, {}, synced_gpus, None, None)["synced_gpus"])
+
+
+def is_pipelined(model: tf.PreTrainedModel) -> bool:
+    return hasattr(model, "_pp_stage")
 
 
 def attention_kind(model: tf.PreTrainedModel) -> str:

@@ -47,6 +47,7 @@ class ModuleRunner:
     def __init__(self, draft: torch.nn.Module) -> None:
         self._wrapper, self._model = draft, compat.base_model(draft)
         self._device = compat.input_device(self._model)
+        self._learns_prompts = compat.learns_prompts(draft)
         self._size = _embedding_rows(self._model)
         self._stepper: Stepper | None = None
         self._plain = False
@@ -58,7 +59,7 @@ class ModuleRunner:
         self._stepper = self._checkpoint = None
         ids = embeddable(ids.to(self._device), self._size)
         config, kwargs = self._prepare(ids, inputs, cache)
-        prepare: Any = self._wrapper.prepare_inputs_for_generation if self._learns_prompts() else None
+        prepare: Any = self._wrapper.prepare_inputs_for_generation if self._learns_prompts else None
         stepper = Stepper(self._model, config, kwargs, depth=inputs.depth, prepare=prepare)
         outputs = stepper.read(ids, None if held is None else ids.shape[1] - held)
         self._stepper, self._plain = stepper, caches.is_plain(stepper.cache)
@@ -91,12 +92,9 @@ class ModuleRunner:
         if not self._plain and self._checkpoint is None:
             self._checkpoint = stepper.length, copy.deepcopy(caches.decoder_side(stepper.cache))
 
-    def _learns_prompts(self) -> bool:
-        return bool(getattr(getattr(self._wrapper, "active_peft_config", None), "is_prompt_learning", False))
-
     def _reusable_cache(self, known: int) -> Any:
         stepper = self._stepper
-        if stepper is None or not known or self._learns_prompts() or caches.capacity(stepper.cache):
+        if stepper is None or not known or self._learns_prompts or caches.capacity(stepper.cache):
             return None
         if self._plain:
             caches.crop(stepper.cache, max(stepper.length - known, 0))

@@ -38,6 +38,8 @@ def why_without_draft(call: Call) -> str | None:
         return "only greedy decoding and sampling use a draft"
     if compat.syncs_gpus(call.base, call.kwargs.get("synced_gpus")):
         return "synced_gpus needs the same number of passes on every rank"
+    if compat.is_pipelined(call.base):
+        return "the stages of a pipeline each hold only a part of the cache"
     if compat.replaces_sampling_loop(call.base) or _has_own_generate(call.base):
         return f"{type(call.base).__name__} has a generation loop of its own"
     return None

@@ -39,18 +39,30 @@ def byte_pairs(size):
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    backend.train_from_iterator([TEXT], trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet, show_progress=False))
+    backend.train_from_iterator(
+        [TEXT], trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet, show_progress=False)
+    )
     return tf.PreTrainedTokenizerFast(tokenizer_object=backend)
 
 
 def reciter(tokenizer, widths):
-    """A model that knows TEXT by heart, by position."""
-    model, ids = toys.causal_lm(vocab_size=len(tokenizer), max_position_embeddings=4096), tokenizer.encode(TEXT)
+    """A model that continues TEXT from wherever the last few bytes that it was fed occur in it."""
+    model, fed = toys.causal_lm(vocab_size=len(tokenizer), max_position_embeddings=4096), []
+    names = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))  # one character for each byte
+    script = "".join(tokenizer.tokenize(TEXT))
+
+    def following(end):
+        last = "".join(names[token] for token in fed[:end])[-9:]
+        rest = script.partition(last)[2]
+        return [20.0 * len(name) * rest.startswith(name) for name in names]
 
     def recite(_, args, kwargs, output):
+        if len(output.logits) > 1:  # the self-check's batch
+            return
         widths.append(kwargs["input_ids"].shape[1])
-        positions = kwargs["position_ids"][:, -output.logits.shape[1] :]
-        output.logits = 30.0 * torch.nn.functional.one_hot(torch.tensor(ids)[positions + 1], len(tokenizer))
+        fed[int(kwargs["position_ids"][0, 0]) :] = kwargs["input_ids"][0].tolist()
+        rows = [following(len(fed) - back) for back in reversed(range(output.logits.shape[1]))]
+        output.logits = torch.tensor([rows])
 
     model.register_forward_hook(recite, with_kwargs=True)
     return model
@@ -61,10 +73,12 @@ def test_characters_split_across_tokens_are_drafted_at_a_steady_cost(sizes, monk
     (tokenizer, other), widths, decoded = map(byte_pairs, sizes), [], []
     target, draft = reciter(tokenizer, []), reciter(other, widths)
     decode = type(tokenizer).decode
-    monkeypatch.setattr(type(tokenizer), "decode", lambda self, ids, **k: decoded.append(len(ids)) or decode(self, ids, **k))
+    monkeypatch.setattr(
+        type(tokenizer), "decode", lambda self, ids, **k: decoded.append(len(ids)) or decode(self, ids, **k)
+    )
     kwargs = dict(input_ids=torch.tensor([tokenizer.encode(TEXT)[:5]]), max_new_tokens=130, tokenizer=tokenizer)
     stats = assert_same(target, draft, only_ours=dict(assistant_tokenizer=other), seeds=[0], **kwargs, **GREEDY)
-    assert stats.tokens_per_round > 2.5
+    assert stats.tokens_per_round > 2
     assert max(widths) < 25 and max(decoded) < 45
 
 

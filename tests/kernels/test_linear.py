@@ -83,11 +83,15 @@ def test_a_cpu_without_extensions_a_forked_child_and_the_cache_on_disk(tmp_path)
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the other tests cover this CPU")
 def test_a_cpu_with_avx2_alone(tmp_path):
-    assert run_elsewhere(tmp_path, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx,+avx2,+fma,+f16c", LANES="8") == "0"
+    assert (
+        run_elsewhere(tmp_path, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx,+avx2,+fma,+f16c", LANES="8") == "0"
+    )
 
 
 def run_elsewhere(cache, **variables):
     environment = os.environ | variables | {"NUMBA_CACHE_DIR": str(cache)}
-    result = subprocess.run([sys.executable, "-c", OTHER_CPU], env=environment, capture_output=True, text=True, timeout=300)
+    result = subprocess.run(
+        [sys.executable, "-c", OTHER_CPU], env=environment, capture_output=True, text=True, timeout=300
+    )
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()

@@ -122,7 +122,7 @@ def test_inputs_embeds(with_ids):
 def test_peft_on_both(kind, make):
     target, draft = (families.adapted(make(), kind and kind(num_virtual_tokens=3)) for _ in range(2))
     stats = assert_same(target, draft, **toys.prompts(4, 6), **SAMPLED)
-    assert stats.acceptance_rate == 1 or target.config.is_encoder_decoder and kind
+    assert stats.acceptance_rate == 1 or (target.config.is_encoder_decoder and kind)
 
 
 def test_switched_adapters():

@@ -72,7 +72,7 @@ def run_cases(folder, rank):
     results["broken draft"] = run(assistant_model=draft if rank else broken, num_assistant_tokens=3)
 
     stages, _, _ = hf_specsample.load_pair(folder / "target", distributed_config=DistributedConfig(pp_size=2))
-    results["pipeline"] = run(stages, num_assistant_tokens=0)
+    results["pipeline"] = run(stages, num_assistant_tokens=3)
 
     whole = tf.AutoModelForCausalLM.from_pretrained(folder / "target")
     results["data parallel"] = run(

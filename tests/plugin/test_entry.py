@@ -93,7 +93,9 @@ def test_with_a_seed_threads_equal_their_serial_runs_and_the_global_generator_is
 
     def run(seed):
         config = dict(seed=seed, **options)
-        return hf_specsample.generate(target, assistant_model=draft, speculative_config=config, max_new_tokens=25, **KWARGS).tolist()
+        return hf_specsample.generate(
+            target, assistant_model=draft, speculative_config=config, max_new_tokens=25, **KWARGS
+        ).tolist()
 
     state = torch.get_rng_state()
     with ThreadPoolExecutor(4) as pool:

@@ -63,5 +63,7 @@ def test_the_logits_processor_serves_several_calls_and_counts_them_all():
     processor = SpeculativeLogitsProcessor(draft, SpeculativeSampler(do_sample=False))
     for length in (9, 4):
         expected = plain(target, **toys.prompts(length), **GREEDY)
-        assert torch.equal(plain(target, logits_processor=[processor], do_sample=True, **toys.prompts(length)), expected)
+        assert torch.equal(
+            plain(target, logits_processor=[processor], do_sample=True, **toys.prompts(length)), expected
+        )
     assert (processor.stats.drafted, processor.stats.accepted) == (40, 40)

@@ -72,7 +72,9 @@ def candidates(kind):
         default = tf.AutoConfig.for_model(kind)
         for variant in VARIANTS:
             try:
-                model = _build(tf.AutoConfig.for_model(kind, **_small(default, SIZES | variant) | REQUIRED.get(kind, {})))
+                model = _build(
+                    tf.AutoConfig.for_model(kind, **_small(default, SIZES | variant) | REQUIRED.get(kind, {}))
+                )
             except Exception:
                 continue
             yield model
