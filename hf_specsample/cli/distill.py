@@ -101,7 +101,7 @@ def _check(args: argparse.Namespace) -> None:
     if args.keep_adapter and (args.lora_rank is None or args.layers is not None):
         raise ValueError("--keep-adapter needs --lora-rank, and a whole --draft (no --layers) to load the adapter on")
     if args.lora_rank is not None and importlib.util.find_spec("peft") is None:
-        raise ImportError("--lora-rank needs peft: pip install 'hf_specsample[train]'")
+        raise ImportError("--lora-rank needs the `train` extra: pip install peft")
 
 
 def _training_arguments(args: argparse.Namespace, output: Output) -> DraftTrainingArguments:

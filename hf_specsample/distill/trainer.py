@@ -214,7 +214,7 @@ def _trainable(model: Any, peft_config: Any, args: DraftTrainingArguments) -> An
         try:
             import peft
         except ImportError:
-            raise ImportError("LoRA needs peft: pip install 'hf_specsample[train]'") from None
+            raise ImportError("LoRA needs the `train` extra: pip install peft") from None
         tf.set_seed(args.seed)  # the adapter starts from random weights
         model = peft.get_peft_model(model, peft_config)
     if not any(weight.requires_grad for weight in model.parameters()):

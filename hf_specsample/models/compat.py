@@ -72,9 +72,12 @@ def generate_output(model: tf.PreTrainedModel, cache: Any, **fields: Any) -> Any
 
 
 # What a model's saved generation config might switch on and a helper pass has no use for.
-_NEUTRAL = dict.fromkeys(
-    ["cache_implementation", "prefill_chunk_size", "stop_strings", "guidance_scale", "penalty_alpha", "dola_layers", "watermarking_config", "prompt_lookup_num_tokens", "assistant_early_exit", "min_new_tokens", "max_new_tokens", "compile_config"]
-) | dict(
+_UNSET = """
+    cache_implementation prefill_chunk_size stop_strings guidance_scale penalty_alpha dola_layers watermarking_config
+    prompt_lookup_num_tokens assistant_early_exit min_new_tokens max_new_tokens compile_config
+"""
+_NEUTRAL: dict[str, Any] = dict(
+    dict.fromkeys(_UNSET.split()),
     do_sample=True,
     num_beams=1,
     num_return_sequences=1,

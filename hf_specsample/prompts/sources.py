@@ -67,7 +67,7 @@ def _dataset(source: str, path: Path, split: str | None) -> Any:
         import datasets
     except ImportError:
         raise ValueError(
-            f"{source} is not a text, JSON or CSV file, and other sources need: pip install 'hf_specsample[train]'"
+            f"{source} is not a text, JSON or CSV file, and other sources need the `train` extra: pip install datasets"
         ) from None
     try:
         if path.is_file():
