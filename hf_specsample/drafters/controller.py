@@ -102,8 +102,8 @@ class TunedLength:
         best = max(values, key=values.__getitem__, default=None)
         if best is not None and values[best] > 0:
             self._source = best
-        elif has_model and (known.probe_budget > 0 or known.step.measured < 2):
-            self._source, self._probing = "model", True
+        elif options and (known.probe_budget > 0 or (has_model and known.step.measured < 2)):
+            self._source, self._probing = next(iter(options)), True
         if self._source is not None:
             self._chances, self._step_price = options[self._source]
         return self._source
@@ -120,6 +120,8 @@ class TunedLength:
 
     def worth_scoring(self) -> int:
         """How many of the drafted columns pay for their place in the target's pass."""
+        if self._probing:  # it must also show whether a wider pass has become cheaper
+            return self._drafted
         return int(self._values(self._chances, 0.0)[: self._drafted + 1].argmax())
 
     def learn(self, source: Source, confidence: np.ndarray, kept: np.ndarray) -> None:

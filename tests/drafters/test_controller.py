@@ -90,3 +90,11 @@ def test_a_known_pair_drafts_from_its_first_round():
 def test_lookup_takes_the_models_place_when_it_pays_more(copy_chance, expected):
     _, reports = simulate(lambda _: (0.5, 0.7), 0.1, steep_after_six, copy_chance=copy_chance, rounds=400)
     assert [report.source for report in reports].count(expected) > 300
+
+
+def test_it_starts_again_when_wide_passes_get_cheaper():
+    experience = Experience()
+    simulate(lambda _: (0.5, 0.8), 0.1, float, experience=experience, rounds=200)
+    simulate(lambda _: (0.5, 0.8), 0.1, flat, experience=experience, rounds=800)
+    rate, _ = simulate(lambda _: (0.5, 0.8), 0.1, flat, experience=experience, rounds=300)
+    assert rate > 0.85 * optimum(0.8, 0.1, flat)

@@ -6,7 +6,8 @@ import torch
 import hf_specsample
 
 from .. import toys
-from ..oracle import GREEDY, SAMPLED, Tape, assert_same, both_modes, plain, speculative
+from ..oracle import GREEDY, REWINDS_EVERY_CACHE, SAMPLED, Tape, assert_same, both_modes, plain, speculative
+from ..sweep.judging import FALLS_BACK, SPECULATES, judge
 
 
 @pytest.mark.parametrize("prompt", [5, 15, 16])
@@ -80,3 +81,17 @@ def test_nan_from_a_rejected_draft_token_does_not_reach_the_output(setting, mode
     ban = [lambda ids, scores: scores.index_fill(1, torch.tensor([bad]), -torch.inf)]
     assert_same(target, draft, gains=False, logits_processor=ban, **setting, **toys.prompts(), **mode)
     assert hf_specsample.last_stats(target).fallback
+
+
+@pytest.mark.parametrize(
+    ("kind", "verdict"),
+    [
+        ("deepseek_v32", FALLS_BACK),  # sparse attention
+        ("moshi", FALLS_BACK),  # a window that only its cache enforces
+        ("recurrent_gemma", FALLS_BACK),  # state on its modules, which the self-check must not disturb
+        ("gpt_neo", SPECULATES),  # but not with a static cache
+        ("falcon_h1", SPECULATES if REWINDS_EVERY_CACHE else FALLS_BACK),  # it asks for one column of logits
+    ],
+)
+def test_architectures_with_a_trap_equal_plain_generate(kind, verdict):
+    assert judge(kind)[0] == verdict

@@ -1,0 +1,65 @@
+"""The code in the README and the manual runs, and their links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+
+from hf_specsample.cli.main import main
+from hf_specsample.decoding.drafting import Drafting
+from hf_specsample.drafters.base import Guess
+
+from . import toys
+from .oracle import GREEDY, assert_same
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.fixture(scope="module")
+def with_toys(tmp_path_factory):
+    """Puts tiny models in place of the README's."""
+    folders = {}
+    for size, model in zip(("1.7B", "135M"), toys.pair(), strict=True):
+        folders[size] = tmp_path_factory.mktemp("model").as_posix()
+        model.save_pretrained(folders[size])
+        toys.tokenizer(chat=True).save_pretrained(folders[size])
+    return lambda code: re.sub(r"HuggingFaceTB/SmolLM2-([\w.]+)-Instruct", lambda match: folders[match[1]], code)
+
+
+def test_the_readmes_python(with_toys, capsys):
+    exec(with_toys("\n".join(blocks("README.md", "python"))), {})
+    assert "drafted tokens accepted" in capsys.readouterr().out
+
+
+def test_the_readmes_commands(with_toys, capsys):
+    lines = with_toys("".join(blocks("README.md", "sh"))).replace("\\\n", "").splitlines()
+    for words in (shlex.split(line, comments=True) for line in lines):
+        if words[:1] == ["hf-specsample"]:
+            assert not main([*words[1:], "--max-new-tokens", "8"])
+        elif words[:1] == ["make"]:
+            assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
+    assert "drafted tokens accepted" in capsys.readouterr().out
+
+
+def test_the_manuals_own_drafter(monkeypatch):
+    names = dict(torch=torch, Guess=Guess)
+    exec(blocks("docs/architecture.md", "python")[0], names)
+    monkeypatch.setattr(Drafting, "drafter", lambda *_: names["RepeatDrafter"]())
+    assert_same(*toys.pair(), suppress_tokens=list(range(2, toys.VOCAB)), max_new_tokens=40, **toys.prompts(), **GREEDY)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
