@@ -15,6 +15,7 @@ from ..models.clock import Clock
 from ..models.draft import evaluating
 from ..models.ranks import Ranks
 from ..models.target import Target
+from .draft_inputs import Prepared
 from .drafting import Drafting, longest_draft
 from .ledger import Ledger
 from .loop import Loop
@@ -38,7 +39,8 @@ class Session:
         self._request, self._model, self._ids, self._config = request, model, ids, config
         self._ranks = Ranks(model)
         self._longest = self._ranks.agree_on(longest_draft(request, config))
-        self._drafting = Drafting(request, config, ids, source, kwargs)
+        omitted = 0 if model.config.is_encoder_decoder else max(compat.mask_length(config, kwargs) - ids.shape[1], 0)
+        self._drafting = Drafting(request, model, config, ids, Prepared(source, dict(kwargs), omitted))
         self._target = Target(model, config, kwargs, self._longest)
 
     def run(self, processors: tf.LogitsProcessorList, criteria: tf.StoppingCriteriaList) -> Any:
@@ -52,7 +54,7 @@ class Session:
         with contextlib.nullcontext() if request.draft is None else evaluating(request.draft, self._model):
             loop.run(lambda width: self._proposer(sampler, width, criteria.max_length))
         kwargs = self._target.stepper.kwargs
-        self._drafting.remember(compat.cache_in(kwargs))
+        self._drafting.remember(compat.cache_in(kwargs), transcript.ids)
         if self._ranks.sharded:
             request.stats.fallback = self._ranks.agree_on(request.stats.fallback)
         return transcript.output(self._model, kwargs)
@@ -69,7 +71,7 @@ class Session:
         return Proposer(controller, self._drafter(sampler, width), self._drafting.lookup(width), **shared)
 
     def _may_speculate(self) -> bool:
-        reason = self._ranks.agree_on(why_not_exact(self._model, self._config, self._target.stepper.kwargs))
+        reason = self._ranks.agree_on(why_not_exact(self._model, self._config, self._target.stepper))
         if reason:
             self._request.fall_back(reason)
         return not reason

@@ -16,6 +16,7 @@ _FIRST = _RISES == 0
 _PRIOR = _SUMS @ (np.diag(9 * _FIRST + 0.04 * _RISES) + 0.04 * np.outer(_RISES, _RISES)) @ _SUMS.T
 _DRIFT = _SUMS @ np.diag(0.03**2 * _FIRST + 0.005**2 * _RISES) @ _SUMS.T
 _NOISE = 0.08**2
+_FORGETTING = 0.0005
 
 
 class CostCurve:
@@ -37,6 +38,8 @@ class CostCurve:
         weights, value = _WEIGHTS[width - 1], math.log(max(seconds, 1e-7))
         if not self.measured:
             self._mean = self._mean + value - weights @ self._mean
+        # Hope returns, or a width that was slow once would never be tried again.
+        self._mean = self._mean + _FORGETTING * (self._mean[0] + _SUMS @ _PRIOR_RISES - self._mean)
         covariance = self._covariance + _DRIFT
         spread = covariance @ weights
         variance = weights @ spread + _NOISE

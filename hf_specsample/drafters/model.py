@@ -1,5 +1,6 @@
 """Drafting with a smaller model that shares the target's tokenizer."""
 
+import torch
 from torch import Tensor
 
 from ..models.reader import Reader
@@ -8,19 +9,18 @@ from .base import Draw, Guess, Proposal
 
 
 class ModelDrafter:
-    def __init__(self, reader: Reader, draw: Draw, width: int) -> None:
-        """`width` is that of the target's logits."""
-        self._reader, self._draw, self._width = reader, draw, width
+    def __init__(self, reader: Reader, draw: Draw, width: int, earlier: Tensor) -> None:
+        """`width` is that of the target's logits. `earlier`, [batch, n], is text that precedes the call's ids."""
+        self._reader, self._draw, self._width, self._earlier = reader, draw, width, earlier
 
     def start(self, ids: Tensor) -> None:
-        if ids.shape[1]:  # a prompt of embeddings alone has no ids
-            self._reader.logits(ids)
+        self._logits(ids)
 
-    def propose(self, proposal: Proposal) -> Guess | None:
-        logits = self._reader.logits(proposal.ids)
-        if logits is None:
-            return None
-        return self._draw(proposal.ids, align(logits.to(proposal.ids.device), self._width))
+    def propose(self, proposal: Proposal) -> Guess:
+        return self._draw(proposal.ids, align(self._logits(proposal.ids).to(proposal.ids.device), self._width))
 
     def rewind(self, length: int) -> None:
-        self._reader.rewind(length)
+        self._reader.rewind(self._earlier.shape[1] + length)
+
+    def _logits(self, ids: Tensor) -> Tensor:
+        return self._reader.logits(torch.cat([self._earlier, ids], 1))

@@ -133,9 +133,7 @@ class _Row:
         fed = self._fed.shape[1]
         unread = self._context[fed:] + self._ahead[max(fed - len(self._context), 0) :]
         self._fed = torch.cat([self._fed, torch.tensor([unread], dtype=torch.long, device="cpu")], 1)
-        logits = self._reader.logits(self._fed)
-        assert logits is not None  # only a draft with images or audio cannot shorten its text
-        return logits[0, : len(self._draft_tokenizer)]
+        return self._reader.logits(self._fed)[0, : len(self._draft_tokenizer)]
 
 
 def _decode(tokenizer: Any, tokens: Sequence[int]) -> str:

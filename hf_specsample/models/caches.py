@@ -1,11 +1,15 @@
 """Which caches can be wound back, and how."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import transformers as tf
 from transformers import cache_utils
 
 from . import compat
+
+_MOST_STATES = 32  # each is a copy of a layer's recurrent state
 
 
 def decoder_side(cache: Any) -> Any:
@@ -70,3 +74,16 @@ class Recording:
         """transformers has no call for this, and a recording cache grows without end under plain `generate`."""
         for layer in self._idle:
             layer.record_past = False
+
+
+@contextlib.contextmanager
+def ready_for_block(cache: Any, width: int) -> Iterator[None]:
+    """Mamba layers carry their state into a pass over several tokens only while they record."""
+    recurrent = width > 1 and any(hasattr(layer, "recurrent_states") for layer in layers(cache))
+    if not recurrent or why_not_rewindable(cache):
+        yield
+        return
+    recording = Recording(cache, min(width, _MOST_STATES))
+    yield
+    crop(cache, 0)
+    recording.stop()

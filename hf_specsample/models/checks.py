@@ -10,6 +10,8 @@ import transformers as tf
 from torch import Tensor
 
 from . import caches, compat
+from .limits import Limits
+from .stepper import Stepper
 from .target import Target
 
 _verdicts: "weakref.WeakKeyDictionary[tf.PreTrainedModel, dict[Any, str | None]]" = weakref.WeakKeyDictionary()
@@ -21,9 +23,14 @@ _PROMPT, _STEPS, _JUNK = 4, 3, 2
 _TEXT_INPUTS = ("attention_mask", "position_ids", "token_type_ids", "encoder_outputs", "decoder_attention_mask")
 
 
-def why_not_exact(model: tf.PreTrainedModel, config: tf.GenerationConfig, kwargs: dict[str, Any]) -> str | None:
-    """`kwargs` are the call's own, after the pass over the prompt."""
-    return _known_obstacle(model, config, kwargs) or _remembered_self_check(model, kwargs)
+def why_not_exact(model: tf.PreTrainedModel, config: tf.GenerationConfig, stepper: Stepper) -> str | None:
+    """`stepper` has read the call's prompt."""
+    return (
+        _known_obstacle(model, config, stepper.kwargs)
+        # Before any other text is read: a shorter one would reset a dynamic RoPE that the prompt has stretched.
+        or Limits(model, stepper, None).obstacle(stepper.length + 1)
+        or _remembered_self_check(model, stepper.kwargs)
+    )
 
 
 def _known_obstacle(model: tf.PreTrainedModel, config: tf.GenerationConfig, kwargs: dict[str, Any]) -> str | None:
@@ -33,6 +40,8 @@ def _known_obstacle(model: tf.PreTrainedModel, config: tf.GenerationConfig, kwar
         return "the target is in training mode, with dropout"
     if getattr(model.config.get_text_config(decoder=True), "expert_capacity", None):
         return "the target's experts drop tokens when a pass holds several"
+    if isinstance(kwargs.get("logits_to_keep"), Tensor):
+        return "logits_to_keep names fixed positions"
     if not kwargs.get("use_cache", True):
         if records and (config.output_hidden_states or config.output_attentions):
             return "hidden states and attentions with use_cache=False need a pass for each token"

@@ -60,6 +60,12 @@ def decoding_forward(
     return model.get_compiled_call(config.compile_config) if compiles(model, config, kwargs) else model
 
 
+def mask_length(config: tf.GenerationConfig, kwargs: dict[str, Any]) -> int:
+    """Of the decoder-only mask. After 5.17 one that is all ones is dropped, and only its length kept."""
+    mask = kwargs.get("attention_mask")
+    return getattr(config, "_mask_length", 0) if mask is None else mask.shape[-1]
+
+
 def pad_token(config: tf.GenerationConfig) -> int | None:
     return None if config._pad_token_tensor is None else int(config._pad_token_tensor.flatten()[0])
 

@@ -69,7 +69,8 @@ class ModuleRunner:
     def logits(self, ids: Tensor) -> Tensor:
         stepper = self._stepper
         assert stepper is not None
-        logits = stepper.step(embeddable(ids.to(self._device), self._size), 1).logits[:, -1]
+        with caches.ready_for_block(stepper.cache, ids.shape[1] - stepper.length):
+            logits = stepper.step(embeddable(ids.to(self._device), self._size), 1).logits[:, -1]
         self._save(stepper)
         return logits
 

@@ -31,7 +31,7 @@ class Limits:
         context, ropes = context_size(model), rope_settings(model)
         sizes = [context, caches.capacity(stepper.cache)]
         sizes += [rope.get("original_max_position_embeddings") for rope in ropes if rope["rope_type"] == "longrope"]
-        offsets = _offsets(stepper)
+        self._stepper, self._surplus, offsets = stepper, _surplus(stepper), _offsets(stepper)
         self._boundaries = {size - offset for size in sizes if size for offset in offsets}
         ends = [(size - max(offsets), reason) for size, reason in _inexact_beyond(model)]
         self._exact_end, self._reason = min(ends, default=(sys.maxsize, ""))
@@ -39,6 +39,8 @@ class Limits:
 
     def obstacle(self, length: int) -> str | None:
         """Why no block can be exact from here on."""
+        if length - 2 in self._boundaries and _surplus(self._stepper) < self._surplus:
+            return "the target dropped its cache where its position encoding changes"
         return self._reason if length >= self._exact_end else None
 
     def room(self, length: int) -> int:
@@ -60,11 +62,14 @@ def _inexact_beyond(model: tf.PreTrainedModel) -> Iterator[tuple[int, str]]:
         yield size, f"past {size} tokens the target relies on its cache, not a mask, to slide its window"
 
 
+def _surplus(stepper: Stepper) -> int:
+    """How many more tokens the cache holds than the ids do."""
+    return int(stepper.cache.get_seq_length()) - stepper.length if caches.layers(stepper.cache) else 0
+
+
 def _offsets(stepper: Stepper) -> set[int]:
     """Models count by ids, by cache slots or by positions; embeddings, prefixes and padding set these apart."""
-    offsets = {0}
-    if caches.layers(stepper.cache):
-        offsets.add(max(int(stepper.cache.get_seq_length()) - stepper.length, 0))
+    offsets = {0, max(_surplus(stepper), 0)}
     if (positions := stepper.kwargs.get("position_ids")) is not None:
         offsets.add(int(positions.max()) - stepper.length)
     return offsets

@@ -23,7 +23,7 @@ class Reader:
         self._read: Tensor | None = None  # the ids that the runner holds, from column 0
         self._read_mask: Tensor | None = None
         self._is_open = False
-        self._latest: Tensor | None = None
+        self._latest = torch.empty(0)
 
     def begin(self, inputs: DraftInputs, *, fuse: bool) -> None:
         """Start a call. What was read in an earlier one is kept as far as the new text repeats it."""
@@ -34,14 +34,13 @@ class Reader:
         self._runner, self._inputs, self._is_open = runner, inputs, False
 
     @torch.inference_mode()
-    def logits(self, ids: Tensor) -> Tensor | None:
-        """[batch, vocab] for the token after `ids`, or None if they do not fit and cannot be shortened."""
+    def logits(self, ids: Tensor) -> Tensor:
+        """[batch, vocab], for the token after `ids`."""
         assert self._runner is not None
         length, read, self._read = ids.shape[1], self._read, None  # None stays if the draft raises
         if self._context and length - self._first > self._context:
             if self._inputs.extras or self._inputs.encoded is not None:
-                self._read = read
-                return None
+                raise OverflowError(f"the text has outgrown its context of {self._context} tokens")
             read = None
         if not self._is_open or read is None:
             self._latest = self._open(self._runner, ids, read)

@@ -1,6 +1,7 @@
 """The one dispatcher behind every entry point."""
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,6 +21,7 @@ from . import routing
 from .arguments import Call, take_request, take_stop_strings
 
 _last_stats: "weakref.WeakKeyDictionary[torch.nn.Module, SpeculativeStats]" = weakref.WeakKeyDictionary()
+_borrowing = threading.RLock()
 
 
 def last_stats(model: torch.nn.Module) -> SpeculativeStats | None:
@@ -127,9 +129,10 @@ def _seeded(seed: int | None, device: torch.device) -> Iterator[None]:
         yield
         return
     randomness = Randomness()
-    before = randomness.state(device)
-    randomness.restore(torch.Generator(device).manual_seed(seed).get_state(), device)
-    try:
-        yield
-    finally:
-        randomness.restore(before, device)
+    with _borrowing:
+        before = randomness.state(device)
+        randomness.restore(torch.Generator(device).manual_seed(seed).get_state(), device)
+        try:
+            yield
+        finally:
+            randomness.restore(before, device)

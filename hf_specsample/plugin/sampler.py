@@ -9,6 +9,7 @@ from torch import Tensor
 from ..config import RULES, Rule
 from ..decoding.processors import Processor
 from ..decoding.sampler import Sampler, fail_as_plain
+from ..models import compat
 from ..models.draft import DraftInputs, evaluating
 from ..models.reader import Reader
 from ..sampling.vocabulary import align
@@ -45,7 +46,7 @@ class SpeculativeSampler:
         """
         if draft_logits.ndim != 2 or len(draft_logits) != len(input_ids):
             raise ValueError(f"draft_logits must be [batch, vocab], not {list(draft_logits.shape)}")
-        self._sampler.noise.begin(input_ids.shape[1])
+        self._sampler.noise.resume(input_ids.shape[1], draft_logits)
         guess = self._sampler.draw(input_ids, draft_logits)
         assert guess.probs is not None
         if self._sampler.do_sample:
@@ -66,7 +67,7 @@ class SpeculativeSampler:
         sampler, start = self._sampler, input_ids.shape[1]
         ids, probs = torch.cat([input_ids, draft_tokens], 1), draft_probs.float().unbind(1)
         logits = [column.to(torch.float32, copy=True) for column in target_logits.unbind(1)]
-        sampler.noise.begin(start)
+        sampler.noise.resume(start, logits[0])
         try:
             verify = self._verify_lazily if sampler.processors.stateful else self._verify_at_once
             tokens, counts = verify(ids, probs, logits)
@@ -118,6 +119,8 @@ class SpeculativeLogitsProcessor(tf.LogitsProcessor):
     """
 
     def __init__(self, draft: torch.nn.Module, sampler: SpeculativeSampler | None = None) -> None:
+        if compat.base_model(draft).config.is_encoder_decoder:
+            raise ValueError("the draft must be decoder-only, because a logits processor never sees an encoder's input")
         self._draft, self._sampler = draft, (sampler or SpeculativeSampler())._sampler
         self._reader = Reader(draft)
         self._seen: Tensor | None = None
@@ -129,7 +132,6 @@ class SpeculativeLogitsProcessor(tf.LogitsProcessor):
         self._seen = input_ids
         with evaluating(self._draft, None):
             logits = self._reader.logits(input_ids)
-        assert logits is not None
         self._sampler.noise.advance(input_ids.shape[1])
         guess = self._sampler.draw(input_ids, align(logits.to(scores.device), scores.shape[1]))
         token, _ = self._sampler.verify_column(input_ids, scores.float().clone(), guess.token, guess.probs)

@@ -55,10 +55,11 @@ class SharedNoise:
             self._ahead.append(_Draw(noise, before, self._randomness.state(like.device)))
         return self._ahead[column - self._first].noise
 
-    def begin(self, column: int) -> None:
-        """Count from `column`, unless noise has been drawn ahead."""
-        if not self._ahead:
-            self._first = column
+    def resume(self, column: int, like: Tensor) -> None:
+        """Start afresh at `column`, unless it belongs to the draft for which noise has been drawn ahead."""
+        same_shape = self._ahead and self._ahead[0].noise.shape == like.shape
+        if not (same_shape and self._first <= column <= self._first + len(self._ahead)):
+            self._first, self._ahead = column, []
 
     def advance(self, column: int) -> None:
         """Columns before `column` are settled and have used their noise."""

@@ -84,7 +84,18 @@ def test_the_draft_reads_only_what_is_new_in_each_turn(kind):
         ids = torch.cat([ids, toys.prompts(3)["input_ids"]], 1)
         assert hf_specsample.last_stats(target).acceptance_rate == 1
     assert widths[0] == 40 and max(widths[1:]) < 10
-    before = len(drafting._readers)
+    before = len(drafting._conversations)
     del cache
     gc.collect()
-    assert len(drafting._readers) < before
+    assert len(drafting._conversations) < before
+
+
+def test_the_draft_remembers_turns_that_are_only_in_the_cache():
+    target, draft = toys.pair(noise=0)
+    ours, theirs, ids = tf.DynamicCache(), tf.DynamicCache(), toys.prompts()["input_ids"]
+    for turn in range(3):
+        kwargs = dict(input_ids=ids, attention_mask=torch.ones(1, ours.get_seq_length() + ids.shape[1]), **SAMPLED)
+        actual = speculative(target, draft, turn, **{CACHE: ours}, **kwargs)
+        assert torch.equal(actual, plain(target, turn, **{CACHE: theirs}, **kwargs))
+        assert hf_specsample.last_stats(target).acceptance_rate == 1
+        ids = torch.cat([actual[:, -1:], toys.prompts(3)["input_ids"]], 1)

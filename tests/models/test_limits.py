@@ -95,3 +95,19 @@ def test_nan_from_a_rejected_draft_token_does_not_reach_the_output(setting, mode
 )
 def test_architectures_with_a_trap_equal_plain_generate(kind, verdict):
     assert judge(kind)[0] == verdict
+
+
+@pytest.mark.parametrize("drafts", [dict(assistant_early_exit=1), dict(speculative_config=dict(lookup=True))])
+def test_a_stretched_dynamic_rope_is_left_as_it_is(drafts):
+    rope = dict(rope_type="dynamic", factor=4.0)
+    ours, theirs = (toys.causal_lm(max_position_embeddings=16, rope_parameters=dict(rope)) for _ in range(2))
+    kwargs = dict(max_new_tokens=14, return_dict_in_generate=True, output_logits=True, **toys.prompts(30))
+    for model in (ours, theirs):
+        model.generate(**kwargs)  # it stays stretched to the longest text so far
+    actual = hf_specsample.generate(ours, **drafts, **kwargs)
+    torch.testing.assert_close(actual.logits, theirs.generate(**kwargs).logits, rtol=0, atol=0)
+    assert "dynamic RoPE" in actual.speculative_stats.fallback
+
+
+def test_logits_kept_by_position():
+    assert_same(*toys.pair(), gains=False, logits_to_keep=torch.tensor([-1]), **toys.prompts(), **SAMPLED)

@@ -113,8 +113,29 @@ def test_inputs_embeds(with_ids):
     inputs["inputs_embeds"] = target.get_input_embeddings()(inputs["input_ids"]).detach()
     if not with_ids:
         del inputs["input_ids"]
-    stats = assert_same(target, draft, gains=with_ids, max_new_tokens=40, **inputs, **SAMPLED)
-    assert stats.fallback is None and stats.accepted
+    assert assert_same(target, draft, **inputs, **SAMPLED).acceptance_rate == 1
+
+
+def test_an_encoders_inputs_embeds():
+    target, inputs = families.bart(), toys.prompts(3, 5)
+    inputs["inputs_embeds"] = target.get_input_embeddings()(inputs.pop("input_ids")).detach()
+    assert assert_same(target, toys.perturbed(target, 0), **inputs, **SAMPLED).acceptance_rate == 1
+
+
+def test_blip_2_drafts_with_its_language_model():
+    small = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
+    parts = dict(vision_config=dict(image_size=4, patch_size=2, **small), qformer_config=small)
+    text = toys.causal_lm("opt", ffn_dim=16, word_embed_proj_dim=32).config.to_dict()
+    config = tf.Blip2Config(text_config=text, num_query_tokens=4, image_token_index=families.IMAGE, **parts)
+    target = toys.seeded(lambda: tf.Blip2ForConditionalGeneration(config))
+    assert_same(target, toys.perturbed(target, 0), **families.picture(), **SAMPLED)
+
+
+def test_a_vision_draft_says_when_its_context_runs_out():
+    target, _ = families.llava()
+    draft = toys.perturbed(target, 0)
+    draft.config.text_config.max_position_embeddings = 16
+    assert "outgrown" in assert_same(target, draft, gains=False, **families.picture(), **SAMPLED).fallback
 
 
 @pytest.mark.parametrize("make", [toys.causal_lm, families.t5])

@@ -4,7 +4,7 @@ import transformers as tf
 
 from hf_specsample import SpeculativeLogitsProcessor, SpeculativeSampler
 
-from .. import toys
+from .. import families, toys
 from ..oracle import GREEDY, plain
 
 
@@ -67,3 +67,16 @@ def test_the_logits_processor_serves_several_calls_and_counts_them_all():
             plain(target, logits_processor=[processor], do_sample=True, **toys.prompts(length)), expected
         )
     assert (processor.stats.drafted, processor.stats.accepted) == (40, 40)
+
+
+@pytest.mark.parametrize("length", [4, 8, 20])
+def test_an_abandoned_draft_leaves_no_noise_behind(length):
+    sampler = SpeculativeSampler(verification="coupled", generator=torch.Generator().manual_seed(0))
+    ids, logits = torch.zeros(1, 30, dtype=torch.long), torch.zeros(1, 5000)
+    tokens = [int(sampler.draw(ids[:, :end], logits)[0]) for end in (9, length, length + 1)]
+    assert len(set(tokens)) == 3
+
+
+def test_the_logits_processor_refuses_a_draft_whose_encoder_it_cannot_feed():
+    with pytest.raises(ValueError, match="decoder-only"):
+        SpeculativeLogitsProcessor(families.bart())

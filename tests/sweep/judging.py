@@ -63,6 +63,7 @@ def judge(kind):
     for name, case in CASES.items():
         if (expected := plain(target, **case)) is None:
             continue
+        carried_on = next_turn(target, expected) if name == "greedy" else None
         torch.manual_seed(0)
         config = dict(draft_length=4, verification="coupled")
         try:
@@ -71,9 +72,9 @@ def judge(kind):
             return WRONG, f"{name}: {type(error).__name__}: {error}"
         if fault := difference(actual, expected):
             return WRONG, f"{name}: {fault}"
-        if name == "greedy" and (expected := next_turn(target, expected)):
+        if carried_on:
             following = next_turn(target, actual)
-            if following is None or difference(following, expected):
+            if following is None or difference(following, carried_on):
                 return WRONG, "the returned cache differs"
         if name != "static cache":
             stats.append(actual.speculative_stats)
