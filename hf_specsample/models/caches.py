@@ -34,7 +34,7 @@ def capacity(cache: Any) -> int | None:
 def why_not_rewindable(cache: Any) -> str | None:
     name = type(decoder_side(cache)).__name__
     if not isinstance(cache, tf.Cache) or not layers(cache):
-        return f"the target's cache ({name}) cannot be rewound"
+        return f"the target's cache cannot be rewound ({name})"
     if getattr(decoder_side(cache), "offloading", False):
         return "an offloaded cache cannot be rewound"
     for layer in layers(cache):

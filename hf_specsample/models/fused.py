@@ -93,8 +93,8 @@ def _suits(draft: nn.Module, model: tf.PreTrainedModel) -> bool:
 def _fingerprint(model: nn.Module) -> Hashable:
     """Changes with the weights or adapters. Writes through `.data` leave no version, so some values are read too."""
     weights = list(model.parameters())
-    versions = tuple((weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights)
-    plain = [weight.reshape(-1) for weight in weights if type(weight) is nn.Parameter]
+    versions = tuple((id(weight), 0 if weight.is_inference() else weight._version) for weight in weights)
+    plain = [weight.reshape(-1) for weight in weights if type(weight) is nn.Parameter]  # not the quantised ones
     samples = torch.cat([values[:: len(values) // 16 + 1].float() for values in plain]).numpy().tobytes()
     adapted = [module for module in model.modules() if hasattr(module, "merged_adapters")]
     return versions, samples, repr([[getattr(module, name, None) for name in _ADAPTER_STATE] for module in adapted])
@@ -107,9 +107,9 @@ def _checked_copy(model: tf.PreTrainedModel) -> Int8Llama | None:
         return None
     try:
         runner = FusedRunner(Int8Llama(model, kernel))
+        ids = (torch.arange(1, 7, device="cpu")[None] * 97 + 166) % runner.weights.embedding_rows
+        actual = torch.cat([runner.open(ids[:, :-1], DraftInputs(), 0), runner.logits(ids)])
     except (AttributeError, ValueError, RuntimeError):  # a variant with other parts
         return None
-    ids = (torch.arange(1, 7, device="cpu")[None] * 97 + 166) % runner.weights.embedding_rows
-    actual = torch.cat([runner.open(ids[:, :-1], DraftInputs(), 0), runner.logits(ids)])
     expected = model(ids, use_cache=False).logits[0, -2:].float()
     return runner.weights if distance(actual, expected) < _TOLERANCE else None

@@ -22,6 +22,8 @@ class Int8Llama:
         self._cache_shape = (len(decoder.layers), config.num_key_value_heads, attention.head_dim)
         scalars = torch.tensor([config.rms_norm_eps, attention.scaling, rotary.attention_scaling], device="cpu")
         frequencies = getattr(rotary, "original_inv_freq", rotary.inv_freq)
+        if type(self._embeddings) is not Tensor or self._embeddings.shape[1] != config.hidden_size:
+            raise ValueError("the fused step needs plain embeddings")
         if 2 * len(frequencies) != attention.head_dim:
             raise ValueError("the fused step rotates whole heads")
         self._model = (
