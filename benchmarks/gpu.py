@@ -13,7 +13,7 @@ import torch
 import transformers as tf
 
 from hf_specsample.bench import files
-from hf_specsample.bench.modes import Draft, Mode, plan
+from hf_specsample.bench.modes import Guesser, Mode, plan
 from hf_specsample.bench.report import build_report
 from hf_specsample.bench.runner import Benchmark
 from hf_specsample.bench.table import aligned
@@ -78,10 +78,10 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def _modes(draft: Any, lengths: Sequence[int], compiled: bool) -> list[Mode]:
     arguments = {"assistant_model": draft}
-    modes = plan([Draft("eager", arguments)], ("plain", "assisted", "auto"), lengths, do_sample=False)
+    modes = plan([Guesser("eager", arguments)], ("plain", "assisted", "auto"), lengths, do_sample=False)
     if compiled:
         modes.append(Mode("compiled plain", arguments=STATIC))
-        ours = plan([Draft("compiled", arguments | STATIC)], ("auto",), lengths, do_sample=False)
+        ours = plan([Guesser("compiled", arguments | STATIC)], ("auto",), lengths, do_sample=False)
         modes += [mode for mode in ours if mode.draft]
     return modes
 

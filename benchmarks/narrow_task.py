@@ -18,24 +18,8 @@ import torch
 import transformers as tf
 
 SYSTEM = "Repair desk."
-NAMES = [
-    "Anna",
-    "Ben",
-    "Carla",
-    "David",
-    "Elena",
-    "Frank",
-    "Grace",
-    "Henry",
-    "Irene",
-    "Jack",
-    "Karen",
-    "Leo",
-    "Maria",
-    "Nick",
-    "Olivia",
-    "Paul",
-]
+NAMES = ["Anna", "Ben", "Carla", "David", "Elena", "Frank", "Grace", "Henry"]
+NAMES += ["Irene", "Jack", "Karen", "Leo", "Maria", "Nick", "Olivia", "Paul"]
 TRADES = {
     "plumber": ["sink", "shower", "toilet", "boiler"],
     "electrician": ["lamp", "oven", "fan", "fridge"],

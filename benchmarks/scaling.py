@@ -14,7 +14,7 @@ import torch
 import transformers as tf
 
 import hf_specsample
-from hf_specsample.bench.modes import Draft, Mode, plan
+from hf_specsample.bench.modes import Guesser, Mode, plan
 from hf_specsample.bench.timing import time_call
 from hf_specsample.config import RULES
 
@@ -35,7 +35,7 @@ class Finding(NamedTuple):
 
 def time_per_token(short: int = 200, long: int = 2000, repeats: int = 3) -> Iterator[Finding]:
     target, draft = _pair(vocab=4096)
-    modes = plan([Draft("draft", {"assistant_model": draft})], ("plain", "auto"), [K], do_sample=False)
+    modes = plan([Guesser("draft", {"assistant_model": draft})], ("plain", "auto"), [K], do_sample=False)
     modes = [mode for mode in modes if mode.kind != "off"]
     inputs = counting_prompts(1, 16, target)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from numbers import Integral
 from typing import Any, Literal, get_args
 
 Rule = Literal["rejection", "block", "coupled"]
@@ -9,7 +10,7 @@ RULES: tuple[Rule, ...] = get_args(Rule)
 
 
 def is_count(value: object) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and value >= 0
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,13 @@ class SpeculativeConfig:
             "verification": (self.verification in (None, *RULES), f"None or one of {', '.join(RULES)}"),
             "lookup": (isinstance(self.lookup, bool | None), "True, False or None"),
             "fast_kernels": (isinstance(self.fast_kernels, bool), "True or False"),
-            "seed": (self.seed is None or (is_count(self.seed) and self.seed < 2**64), "None or an integer >= 0"),
+            "seed": (self.seed is None or (is_count(self.seed) and self.seed < 2**64), "None or from 0 to 2**64 - 1"),
         }
         for name, (valid, expected) in checks.items():
             if not valid:
                 raise ValueError(f"{name} must be {expected}, not {getattr(self, name)!r}")
+            if is_count(value := getattr(self, name)):
+                object.__setattr__(self, name, int(value))  # it may be one of NumPy's
 
 
 def as_config(value: SpeculativeConfig | Mapping[str, Any] | None) -> SpeculativeConfig:

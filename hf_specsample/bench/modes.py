@@ -15,14 +15,14 @@ STOCK_LOOKUP_LENGTH = 10  # stock lookup has no default; this is the length in t
 
 
 @dataclass(frozen=True)
-class Draft:
+class Guesser:
     """A source of guesses, as the arguments that name it to `generate`. Lookup alone needs none."""
 
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)
 
 
-LOOKUP = Draft("lookup")
+LOOKUP = Guesser("lookup")
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Mode:
             config.num_hidden_layers = layers
 
 
-def plan(drafts: Sequence[Draft], kinds: Collection[str], lengths: Sequence[int], *, do_sample: bool) -> list[Mode]:
+def plan(drafts: Sequence[Guesser], kinds: Collection[str], lengths: Sequence[int], *, do_sample: bool) -> list[Mode]:
     """With no drafts, lookup is the draft. "off" always runs: every gain is split at it."""
     modes = [Mode("plain")] if "plain" in kinds else []
     modes.append(Mode("off", arguments={"speculative_config": {"draft_length": 0}}))
@@ -74,7 +74,7 @@ def plan(drafts: Sequence[Draft], kinds: Collection[str], lengths: Sequence[int]
     return modes
 
 
-def _stock_arguments(draft: Draft, do_sample: bool) -> dict[str, Any]:
+def _stock_arguments(draft: Guesser, do_sample: bool) -> dict[str, Any]:
     if do_sample and "assistant_tokenizer" in draft.arguments:
         # Stock sampling across tokenizers cuts the draft's output layer for good.
         return draft.arguments | {"assistant_model": copy.deepcopy(draft.arguments["assistant_model"])}

@@ -7,12 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ..bench import builtin, files, plot, table, workload
-from ..bench.modes import KINDS, Draft, plan
+from ..bench.modes import KINDS, Guesser, plan
 from ..bench.report import build_report
 from ..bench.runner import Benchmark, Results
 from ..config import SpeculativeConfig
-from ..drafters.early_exit import layer_count
-from ..models import compat
 from ..plugin.loading import Models
 from ..prompts import Example, read_examples
 from . import options, values
@@ -132,7 +130,7 @@ def _examples(args: argparse.Namespace) -> tuple[list[Example], int]:
     return chosen, len(examples)
 
 
-def _drafts(args: argparse.Namespace, models: Models) -> list[Draft]:
+def _drafts(args: argparse.Namespace, models: Models) -> list[Guesser]:
     def arguments(**source: Any) -> dict[str, Any]:
         given = options.drafting_kwargs(SpeculativeConfig(), models.tokenizer, **source)
         return {name: value for name, value in given.items() if name != "speculative_config"}
@@ -140,11 +138,9 @@ def _drafts(args: argparse.Namespace, models: Models) -> list[Draft]:
     by_name = {draft.name: draft for draft in models.drafts}
     short = [Path(name).name for name in by_name]
     names = short if all(short) and len({*short, "lookup"}) > len(short) else [f"draft {name}" for name in by_name]
-    drafts = [Draft(name, arguments(draft=draft)) for name, draft in zip(names, by_name.values(), strict=True)]
+    drafts = [Guesser(name, arguments(draft=draft)) for name, draft in zip(names, by_name.values(), strict=True)]
     if args.early_exit is not None:
-        if args.early_exit > (layers := layer_count(compat.base_model(models.target))):
-            raise ValueError(f"--early-exit {args.early_exit} is more than the target's {layers} layers")
-        drafts.append(Draft(f"early exit {args.early_exit}", arguments(early_exit=args.early_exit)))
+        drafts.append(Guesser(f"early exit {args.early_exit}", arguments(early_exit=args.early_exit)))
     return drafts
 
 

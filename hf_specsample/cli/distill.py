@@ -50,8 +50,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, (flag, kind, text) in _SETTINGS.items():
         parsing: dict[str, Any] = dict(choices=kind) if isinstance(kind, tuple) else dict(type=kind, metavar="N")
         default = DraftTrainingArguments.__dataclass_fields__[name].default
-        group.add_argument(flag, dest=name, default=default, help=f"{text} (default: %(default)s)", **parsing)
-    group.add_argument("--mixed-precision", choices=("bf16", "fp16"), help="for training on a GPU")
+        shown = f"{default:g}" if isinstance(default, float) else default
+        group.add_argument(flag, dest=name, default=default, help=f"{text} (default: {shown})", **parsing)
+    group.add_argument(
+        "--mixed-precision", choices=("bf16", "fp16"), help="for a GPU, or a CPU with bfloat16 instructions"
+    )
     group.add_argument("--save-steps", **count, help="evaluate and checkpoint every N steps (default: every epoch)")
 
     group = parser.add_argument_group("output", "Repeat an interrupted command to resume it.")

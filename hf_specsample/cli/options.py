@@ -8,6 +8,8 @@ from typing import Any
 import transformers as tf
 
 from ..config import RULES, SpeculativeConfig
+from ..drafters.early_exit import layer_count
+from ..models import compat
 from ..plugin.loading import CACHE_TOKENS, STRATEGIES, Draft, Models, TokenizerMismatch, load_models, logger
 from . import values
 
@@ -98,7 +100,7 @@ def load(args: argparse.Namespace) -> Models:
         raise ValueError("give --draft or --early-exit, not both")
     _set_verbosity(args.verbose)
     try:
-        return load_models(
+        models = load_models(
             args.target,
             names,
             device_map=args.device_map,
@@ -113,6 +115,9 @@ def load(args: argparse.Namespace) -> Models:
     except TokenizerMismatch as error:
         offered = args.other_tokenizer is not None
         raise ValueError(f"{error}; {'--other-tokenizer allows that' if offered else 'they must match'}") from None
+    if args.early_exit is not None and args.early_exit > (layers := layer_count(compat.base_model(models.target))):
+        raise ValueError(f"--early-exit {args.early_exit} is more than the target's {layers} layers")
+    return models
 
 
 def sampling_kwargs(args: argparse.Namespace) -> dict[str, Any]:

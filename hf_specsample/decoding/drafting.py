@@ -37,6 +37,8 @@ class _Conversation(NamedTuple):
 
 def longest_draft(request: Request, config: tf.GenerationConfig) -> int:
     if request.draft is None and request.early_exit is None and not uses_lookup(request.config):
+        if request.config.draft_length:
+            request.fall_back("there is no draft, and lookup is off")
         return 0
     if request.config.draft_length != "auto":
         return request.config.draft_length
@@ -61,7 +63,7 @@ class Drafting:
         by_kind = by_draft.setdefault(self._target if request.draft is None else request.draft, {})
         kind = (len(self._ids), sampler.do_sample, sampler.ignores_draft, request.early_exit, self._target.dtype)
         machine = (self._ids.device, request.config.fast_kernels, type(compat.cache_in(self._prepared.kwargs)))
-        experience = by_kind.setdefault((kind, machine), Experience())
+        experience = by_kind.setdefault((kind, machine, bool(request.tokenizers)), Experience())
         return TunedLength(experience, rows_keep_tokens=not sampler.processors.stateful, longest=self._longest)
 
     def lookup(self, width: int) -> LookupDrafter | None:

@@ -35,11 +35,14 @@ class Request:
         return self._generator
 
     def fall_back(self, reason: str) -> None:
-        """Give `reason` in the stats, and warn of it once for each target."""
         self.stats.fallback = self.stats.fallback or reason
+        self.warn_once(f"hf_specsample is not speculating as asked: {reason}.")
+
+    def warn_once(self, message: str) -> None:
+        """Once for each target."""
         with _lock:
             seen = _warned.setdefault(self.target, set())
-            new = reason not in seen
-            seen.add(reason)
+            new = message not in seen
+            seen.add(message)
         if new:
-            warnings.warn(f"hf_specsample is not speculating as asked: {reason}.", stacklevel=2)
+            warnings.warn(message, stacklevel=2)

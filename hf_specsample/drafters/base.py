@@ -67,7 +67,6 @@ class Drafter(Protocol):
     """A source of guesses, made for one call.
 
     Whatever it guesses, the output is exact, provided that `Guess.probs` is what the token was drawn from.
-    Inputs and results are records, so that hidden states or branches can join them without a new signature.
     """
 
     def start(self, ids: Tensor) -> None:

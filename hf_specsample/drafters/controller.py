@@ -145,6 +145,7 @@ class TunedLength:
         if report.length and self._drafted:
             known.gained = 0.97 * known.gained + report.committed - 1
             known.forecast = 0.97 * known.forecast + self._reach(self._chances)[: report.length].sum()
+        self._probing = False  # a round with no room to draft skips `choose`
 
     def _unmeasured(self) -> bool:
         return self._source == "model" and self._known.step.measured < 2

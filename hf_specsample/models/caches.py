@@ -84,6 +84,8 @@ def ready_for_block(cache: Any, width: int) -> Iterator[None]:
         yield
         return
     recording = Recording(cache, min(width, _MOST_STATES))
-    yield
-    crop(cache, 0)
-    recording.stop()
+    try:
+        yield
+        crop(cache, 0)
+    finally:
+        recording.stop()

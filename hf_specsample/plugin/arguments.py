@@ -15,6 +15,7 @@ from ..drafters.other_tokenizer import same_tokens
 from ..models import compat
 
 _TRIGGERS = ("assistant_model", "speculative_config", "prompt_lookup_num_tokens", "assistant_early_exit")
+_MOST_PADDING = 1024  # tokens
 
 
 class Call:
@@ -59,12 +60,17 @@ def take_request(call: Call) -> Request:
         if not (is_count(early_exit) and 0 < early_exit <= layer_count(call.base)):
             layers = layer_count(call.base)
             raise ValueError(f"assistant_early_exit must be a number of layers from 1 to {layers}, not {early_exit!r}")
-    request = Request(call.base, _take_config(call), draft, early_exit)
+    request = Request(call.base, _take_config(call), draft, early_exit and int(early_exit))
     tokenizer, draft_tokenizer = call.kwargs.get("tokenizer"), call.kwargs.pop("assistant_tokenizer", None)
     if draft is not None and draft_tokenizer is not None:
         if tokenizer is None:
             raise ValueError("assistant_tokenizer needs the target's tokenizer too: pass tokenizer=")
         request.tokenizers = None if same_tokens(tokenizer, draft_tokenizer) else (tokenizer, draft_tokenizer)
+    elif draft is not None and abs(_vocabulary_size(draft) - _vocabulary_size(call.base)) > _MOST_PADDING:
+        request.warn_once(
+            "The draft's vocabulary is far from the target's in size. If its tokenizer differs, little will be "
+            "accepted unless you pass tokenizer= and assistant_tokenizer=."
+        )
     names = ("inputs", call.base.main_input_name)
     request.prompt = next((value for value in (*call.args, *map(call.kwargs.get, names)) if value is not None), None)
     request.arguments = {name: value for name, value in call.kwargs.items() if value is not None and name != "inputs"}
@@ -74,14 +80,12 @@ def take_request(call: Call) -> Request:
 def _take_config(call: Call) -> SpeculativeConfig:
     config = as_config(call.take("speculative_config"))
     # Every generation config holds a default for this, so only the call's own counts.
-    lengths = {"num_assistant_tokens": call.kwargs.pop("num_assistant_tokens", None)}
+    name, length = "num_assistant_tokens", call.kwargs.pop("num_assistant_tokens", None)
     if (copied := call.take("prompt_lookup_num_tokens")) is not None:
         if config.lookup is False:
             raise ValueError("prompt_lookup_num_tokens asks for lookup, which speculative_config switches off")
-        config, lengths["prompt_lookup_num_tokens"] = dataclasses.replace(config, lookup=True), copied
-    for name, length in lengths.items():
-        if length is None:
-            continue
+        config, name, length = dataclasses.replace(config, lookup=True), "prompt_lookup_num_tokens", copied
+    if length is not None:
         if not is_count(length):
             raise ValueError(f"{name} must be an integer >= 0, not {length!r}")
         if config.draft_length not in ("auto", length):
@@ -100,6 +104,10 @@ def take_stop_strings(call: Call) -> None:
     if not any(type(criterion) is tf.StopStringCriteria for criterion in given):
         given.insert(0, tf.StopStringCriteria(tokenizer, strings))
     call.kwargs["stopping_criteria"] = tf.StoppingCriteriaList(given)
+
+
+def _vocabulary_size(model: Any) -> int:
+    return getattr(compat.base_model(model).config.get_text_config(decoder=True), "vocab_size", 0)
 
 
 def _positional_names(function: Callable[..., Any]) -> list[str]:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hf_specsample.bench import matching, table
-from hf_specsample.bench.modes import Draft, Mode, plan
+from hf_specsample.bench.modes import Guesser, Mode, plan
 from hf_specsample.bench.report import build_report
 from hf_specsample.bench.runner import Benchmark
 from hf_specsample.bench.workload import Batch
@@ -35,7 +35,7 @@ def test_a_first_difference_is_reported_once_with_its_logit_gap():
 
 def test_sampled_text_is_compared_only_where_the_seed_fixes_it():
     target, draft = toys.pair()
-    modes = plan([Draft("d", {"assistant_model": draft})], ["plain", "assisted", "auto"], [2], do_sample=True)
+    modes = plan([Guesser("d", {"assistant_model": draft})], ["plain", "assisted", "auto"], [2], do_sample=True)
     matches = {row["kind"]: row["matches_plain"] for row in report_for(target, modes, do_sample=True)["modes"]}
     assert matches == dict(plain=None, off=None, assisted=None, auto=True, fixed=None)
 

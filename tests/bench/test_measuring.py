@@ -5,7 +5,7 @@ import torch
 
 import hf_specsample
 from hf_specsample.bench import plot, runner, table
-from hf_specsample.bench.modes import Draft, Mode, plan
+from hf_specsample.bench.modes import Guesser, Mode, plan
 from hf_specsample.bench.report import build_report
 from hf_specsample.bench.runner import Benchmark, Results
 from hf_specsample.bench.timing import Run, time_call
@@ -19,7 +19,7 @@ PLAIN, OFF = plan([], ["plain"], [], do_sample=False)
 
 
 def modes_for(draft, kinds, lengths):
-    return plan([Draft("small", {"assistant_model": draft})], kinds, lengths, do_sample=False)
+    return plan([Guesser("small", {"assistant_model": draft})], kinds, lengths, do_sample=False)
 
 
 def measure(target, modes, repeats=1, inputs=None):
@@ -87,7 +87,7 @@ def test_stock_modes_are_stock_on_an_enabled_target():
 
 
 def test_stock_sampling_across_tokenizers_gets_its_own_copy_of_the_draft():
-    draft = Draft("other", dict(assistant_model=toys.causal_lm(), assistant_tokenizer=toys.tokenizer()))
+    draft = Guesser("other", dict(assistant_model=toys.causal_lm(), assistant_tokenizer=toys.tokenizer()))
     _, assisted, auto = plan([draft], ["assisted", "auto"], [], do_sample=True)
     assert assisted.arguments["assistant_model"] is not auto.arguments["assistant_model"]
 

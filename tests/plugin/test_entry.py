@@ -3,6 +3,7 @@ import inspect
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import transformers as tf
@@ -158,3 +159,21 @@ def test_the_speech_pipeline_with_timestamps():
     hf_specsample.enable(pipe.model)
     assert pipe(sound, return_timestamps=True, generate_kwargs=options) == expected
     assert last_stats(pipe.model).acceptance_rate > 0.5 and last_stats(pipe.model).fallback is None
+
+
+def test_lengths_as_stock_generate_takes_them():
+    target, draft = toys.pair(noise=0)
+    speculative(target, draft, 0, dict(seed=np.int64(1)), num_assistant_tokens=np.int64(3), **KWARGS)
+    assert len(last_stats(target).accepted_by_position) == 3
+    speculative(target, draft, 0, None, num_assistant_tokens=5, prompt_lookup_num_tokens=2, **KWARGS)
+    assert len(last_stats(target).accepted_by_position) == 2
+
+
+def test_a_length_with_nothing_to_draft_from_says_so():
+    with pytest.warns(UserWarning, match="no draft, and lookup is off"):
+        speculative(toys.causal_lm(), None, **KWARGS)
+
+
+def test_a_vocabulary_that_padding_cannot_explain_is_warned_of():
+    with pytest.warns(UserWarning, match="assistant_tokenizer"):
+        speculative(toys.causal_lm(), toys.causal_lm(vocab_size=2000), **KWARGS)
