@@ -116,7 +116,7 @@ def load(args: argparse.Namespace) -> Models:
         offered = args.other_tokenizer is not None
         raise ValueError(f"{error}; {'--other-tokenizer allows that' if offered else 'they must match'}") from None
     if args.early_exit is not None and args.early_exit > (layers := layer_count(compat.base_model(models.target))):
-        raise ValueError(f"--early-exit {args.early_exit} is more than the target's {layers} layers")
+        raise ValueError(f"--early-exit must be from 1 to {layers}, the target's layers, not {args.early_exit}")
     return models
 
 
