@@ -13,7 +13,7 @@ import numpy as np
 from .compiling import WORKER, compiled
 from .emitter import BFLOAT16, FLOAT32, INT8, ITEM_BYTES, LANES, LINE, PAIRS
 from .intrinsics import as_pointer, read, sum_lanes, take_ticket, write
-from .tiles import DEPTH, GROUP, PANEL, STEP, VECTOR_BYTES, add_dots, add_multiples
+from .tiles import DEPTH, GROUP, PANEL, STEP, STREAMS, VECTOR_BYTES, add_dots, add_multiples
 
 # A job is these integers: a counter that starts at 0, five addresses (0 for no bias or scale), then sizes.
 # The input is [rows, depth] and the output [rows, width]. With int8 weights all else is float32.
@@ -109,7 +109,7 @@ def dots_worker(storage: int) -> Any:
                         source = weight + line * stride + step * STEP * item
                         inputs = packed + row * row_bytes + step * height * STEP * packed_item
                         add_dots(storage, height, (source, stride, taken), inputs, sums, (ahead, pace))
-                        ahead += PANEL * taken * STEP * item // LINE * pace
+                        ahead += PANEL * taken * STEP * item // LINE * pace // STREAMS
                     _finish(storage, plain, job, sums, block + row, height, line)
             ticket = following
         scratch[0] = 0  # Numba frees an array after its last use, which an address does not count as

@@ -12,6 +12,7 @@ from .intrinsics import operation
 
 STEP = 32  # weights of one row taken in one iteration
 PANEL = 16  # weight rows that share one pass over the inputs
+STREAMS = 2  # parts of a panel that are prefetched side by side; one stream does not fill the memory bus
 GROUP = 6  # most input rows in a tile
 DEPTH = 8  # rows of a transposed weight taken at once
 VECTOR_BYTES = 4 * LANES
@@ -22,7 +23,7 @@ def add_dots(_: Any, storage: Any, rows: Any, weights: Any, inputs: Any, sums: A
     """Add the products of `PANEL` weight rows and `rows` input rows to `sums`, [PANEL, rows, LANES].
 
     `weights` is (address, bytes a row, steps), `inputs` the address of [steps, rows, STEP], and `ahead` is
-    (address, bytes): for each cache line of weights read, a prefetch goes that much further on from there.
+    (address, bytes): for each `STREAMS` cache lines of weights read, every stream's prefetch moves that far on.
     """
 
     def body(emit: Emitter, storage: int, rows: ir.Value, weights: Any, inputs: Any, sums: Any, ahead: Any) -> None:
@@ -39,6 +40,7 @@ def _emit_dots(emit: Emitter, storage: int, rows: int, weights: Any, inputs: Any
     builder, (address, stride, steps), (ahead_address, pace) = emit.builder, weights, ahead
     height = 4 if 4 * rows + 5 <= REGISTERS else 2
     lines = height * STEP * ITEM_BYTES[storage] // LINE
+    stream_bytes = builder.mul(I64(PANEL // STREAMS), stride)
     kind, vectors = (INTS, 1) if storage == PAIRS else (FLOATS, STEP // LANES)
     cells = [(line, row) for line in range(height) for row in range(rows)]
     registers = {cell: cgutils.alloca_once(builder, FLOATS) for cell in cells}
@@ -51,10 +53,13 @@ def _emit_dots(emit: Emitter, storage: int, rows: int, weights: Any, inputs: Any
         with cgutils.for_range(builder, steps) as step:
             done = builder.mul(builder.add(builder.mul(tile.index, steps), step.index), I64(lines))
             for line in range(lines):
-                emit.prefetch(emit.at(emit.at(emit.pointer(ahead_address), done, pace), line, pace))
+                number = builder.add(done, I64(line))
+                stream = emit.at(emit.pointer(ahead_address), builder.urem(number, I64(STREAMS)), stream_bytes)
+                emit.prefetch(emit.at(stream, builder.udiv(number, I64(STREAMS)), pace))
             column = emit.at(first, step.index, STEP * ITEM_BYTES[storage])
             values = emit.at(inputs, step.index, rows * vectors * VECTOR_BYTES)
             for vector in range(vectors):
+                builder.fence("seq_cst", "singlethread")  # or LLVM keeps loads for later, and spills the sums
                 factors = [_weights(emit, storage, emit.at(column, line, stride), vector) for line in range(height)]
                 for row in range(rows):
                     value = emit.load(emit.at(values, (row * vectors + vector) * VECTOR_BYTES), kind)
