@@ -57,13 +57,6 @@ def _fastest(step: Processor) -> Processor:
 
 def _top_p(warper: tf.TopPLogitsWarper, ids: Tensor, scores: Tensor) -> Tensor:
     suits = scores.is_cpu and scores.dtype == torch.float32 and scores.shape[1] >= _WORTH_A_FAST_PATH
-    if not (suits and not scores.requires_grad and _ties_break_alike()):
-        return warper(ids, scores)
-    return scores.masked_fill(outside_nucleus(scores, warper.top_p, warper.min_tokens_to_keep), warper.filter_value)
-
-
-@functools.cache
-def _ties_break_alike() -> bool:
-    """torch does not promise that its default sort is stable, and 16-bit logits are full of ties."""
-    scores = (torch.arange(2 * _WORTH_A_FAST_PATH, device="cpu") * 7 % 5).float()[None]
-    return torch.equal(tf.TopPLogitsWarper(0.5)(None, scores).isinf(), outside_nucleus(scores, 0.5, 1))
+    fast = suits and not scores.requires_grad
+    removed = outside_nucleus(scores, warper.top_p, warper.min_tokens_to_keep) if fast else None
+    return warper(ids, scores) if removed is None else scores.masked_fill(removed, warper.filter_value)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import hf_specsample
 from hf_specsample.decoding.processors import Processors
+from hf_specsample.sampling.nucleus import outside_nucleus
 
 from .. import toys
 from ..oracle import SAMPLED, assert_same, both_modes, plain, speculative
@@ -17,10 +18,23 @@ from ..oracle import SAMPLED, assert_same, both_modes, plain, speculative
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(st.integers(0, 999), st.floats(0, 1), st.integers(1, 3), st.sampled_from([0.01, 1, 9]), st.booleans())
 def test_fast_top_p_equals_the_stock_one(seed, top_p, keep, spread, masked):
-    scores = (torch.randn(2, 5000, generator=torch.Generator().manual_seed(seed)) * spread).bfloat16().float()
+    scores = torch.randn(2, 5000, generator=torch.Generator().manual_seed(seed)) * spread
+    scores = scores.bfloat16().float() if seed % 2 else scores  # with and without ties
     scores[:, 40:] -= torch.inf if masked else 0
     warper = tf.TopPLogitsWarper(top_p, min_tokens_to_keep=keep)
     assert torch.equal(Processors([warper]).for_target(None, scores), warper(None, scores))
+
+
+@pytest.mark.parametrize(("top_p", "kept"), [(0.3, [7]), (0.5, None), (0.7, [7, 8, 9])])
+def test_top_p_sorts_indices_only_when_the_cut_splits_a_tie(monkeypatch, top_p, kept):
+    scores = torch.full((1, 5000), 0.2 / 4997)
+    scores[0, 7:10] = torch.tensor([0.4, 0.2, 0.2])
+    if kept is None:
+        assert outside_nucleus(scores.log(), top_p, 1) is None
+        return
+    monkeypatch.delattr(torch, "sort")
+    processed = Processors([tf.TopPLogitsWarper(top_p)]).for_target(None, scores.log())
+    assert processed[0].isfinite().nonzero()[:, 0].tolist() == kept
 
 
 def test_fast_top_p_passes_nan_on():
