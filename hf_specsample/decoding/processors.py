@@ -56,7 +56,7 @@ def _fastest(step: Processor) -> Processor:
 
 
 def _top_p(warper: tf.TopPLogitsWarper, ids: Tensor, scores: Tensor) -> Tensor:
-    suits = scores.is_cpu and scores.dtype == torch.float32 and scores.shape[1] >= _WORTH_A_FAST_PATH
-    fast = suits and not scores.requires_grad
+    numpy_can_read = scores.is_cpu and scores.dtype == torch.float32 and not scores.requires_grad
+    fast = numpy_can_read and scores.shape[1] >= _WORTH_A_FAST_PATH
     removed = outside_nucleus(scores, warper.top_p, warper.min_tokens_to_keep) if fast else None
     return warper(ids, scores) if removed is None else scores.masked_fill(removed, warper.filter_value)

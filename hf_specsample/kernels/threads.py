@@ -16,7 +16,7 @@ def launcher() -> int:
 
     Sharing that pool matters: its threads spin for a while after each operation, and would slow any others down.
     """
-    return ctypes.cast(parallel, ctypes.c_void_p).value or 0 if (parallel := _usable_openmp()) else 0
+    return ctypes.cast(_usable_openmp(), ctypes.c_void_p).value or 0
 
 
 def run(worker: Any, job: Any, threads: int) -> None:
