@@ -80,6 +80,7 @@ class TunedLength:
         self._drafted = 0
         self._scoring_price = np.zeros(0)  # in tokens, by draft length
         self._step_price = 0.0
+        self._left_for_next = np.zeros(0)  # in tokens, by draft length
 
     def wants_prompt_read(self) -> bool:
         return self._known.idle_rounds < 2 * _PLAIN_EVERY
@@ -91,7 +92,8 @@ class TunedLength:
         if known.scoring.measured < 2 or known.rounds % _PLAIN_EVERY == _PLAIN_EVERY - 1:
             return None
         seconds = known.scoring.seconds()[: room + 1]
-        rate = max(known.tokens / known.passes, 1.0) / seconds[0]
+        pass_price = max(known.tokens / known.passes, 1.0)
+        rate = pass_price / seconds[0]
         self._ahead, self._scoring_price = np.array(ahead)[:, None], rate * (seconds - seconds[0])
         options: dict[Source, tuple[np.ndarray, float]] = {}
         if has_model:
@@ -106,6 +108,7 @@ class TunedLength:
             self._source, self._probing = next(iter(options)), True
         if self._source is not None:
             self._chances, self._step_price = options[self._source]
+            self._left_for_next = self._rest_of_copy(pass_price) if self._source == "lookup" else np.zeros(room + 1)
         return self._source
 
     def wants_more(self, confidence: np.ndarray) -> bool:
@@ -115,14 +118,15 @@ class TunedLength:
         self._drafted += 1
         if self._drafted < _PROBE_LENGTH and (self._probing or self._unmeasured()):
             return True
-        values = self._values(self._chances, self._step_price)[self._drafted :]
-        return not self._probing and bool(values.argmax() > 0)
+        values = self._values(self._chances, self._step_price) + self._left_for_next
+        return not self._probing and bool(values[self._drafted :].argmax() > 0)
 
     def worth_scoring(self) -> int:
         """How many of the drafted columns pay for their place in the target's pass."""
         if self._probing:  # it must also show whether a wider pass has become cheaper
             return self._drafted
-        return int(self._values(self._chances, 0.0)[: self._drafted + 1].argmax())
+        values = self._values(self._chances, 0.0) + self._left_for_next
+        return int(values[: self._drafted + 1].argmax())
 
     def learn(self, source: Source, confidence: np.ndarray, kept: np.ndarray) -> None:
         self._known.acceptance[source].observe(confidence, kept)
@@ -157,9 +161,24 @@ class TunedLength:
         by_row = np.where(np.arange(chances.shape[1]) < self._ahead, 1.0, chances).cumprod(1)
         return by_row.min(0) if self._rows_keep_tokens else by_row.prod(0)
 
-    def _values(self, chances: np.ndarray, step_price: float) -> np.ndarray:
-        """Expected extra tokens less the price of their time, for each draft length from 0."""
+    def _gains(self, chances: np.ndarray) -> np.ndarray:
+        """The tokens that each column is expected to add."""
         # The slowest row is not known in advance, so a batch gains less than its least likely row promises.
         trust = min(self._known.gained / self._known.forecast, 1.2) if len(chances) > 1 else 1.0
-        gains = np.concatenate([[0.0], (trust * self._reach(chances) - step_price).cumsum()])
-        return gains - self._scoring_price
+        return trust * self._reach(chances)
+
+    def _values(self, chances: np.ndarray, step_price: float) -> np.ndarray:
+        """Expected extra tokens less the price of their time, for each draft length from 0."""
+        return np.concatenate([[0.0], (self._gains(chances) - step_price).cumsum()]) - self._scoring_price
+
+    def _rest_of_copy(self, pass_price: float) -> np.ndarray:
+        """For each draft length from 0, the value to the next round of what it leaves of the copy.
+
+        That round pays for its wide pass only if the copy has held, so a doubtful copy is tried in part first.
+        """
+        gains = self._gains(self._chances)
+        totals, lengths = gains.cumsum(), np.arange(len(gains))
+        # Axis 0 is this round's length, and so the column of its bonus token; axis 1 is the next round's length.
+        copied = totals[np.minimum(lengths[:, None] + lengths, lengths[-1])] - totals[:, None]
+        values = copied + gains[:, None] * (1 - pass_price - self._scoring_price[lengths])
+        return np.append(values.max(1).clip(0), 0.0)

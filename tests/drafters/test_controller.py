@@ -37,6 +37,10 @@ def flat(width):
     return 1.0
 
 
+def sloped(width):
+    return 0.8 + 0.2 * width
+
+
 def steep_after_six(width):
     return 1 + 0.02 * width + 0.25 * max(width - 6, 0)
 
@@ -48,7 +52,7 @@ def steep_after_six(width):
         (0.6, 0.05, steep_after_six),
         (0.9, 0.03, steep_after_six),
         (0.85, 0.005, flat),
-        (0.7, 0.05, lambda width: 0.8 + 0.2 * width),
+        (0.7, 0.05, sloped),
     ],
     ids=["paper", "cpu", "code", "offloaded", "batch"],
 )
@@ -98,3 +102,22 @@ def test_it_starts_again_when_wide_passes_get_cheaper():
     simulate(lambda _: (0.5, 0.8), 0.1, flat, experience=experience, rounds=800)
     rate, _ = simulate(lambda _: (0.5, 0.8), 0.1, flat, experience=experience, rounds=300)
     assert rate > 0.85 * optimum(0.8, 0.1, flat)
+
+
+@pytest.mark.parametrize(
+    ("first_confidence", "scoring", "whole"),
+    [(0.6, sloped, False), (0.99, sloped, True), (0.6, flat, True)],
+    ids=["doubtful", "sure", "doubtful, but width is free"],
+)
+def test_a_copy_is_tried_in_part_while_a_wide_pass_may_be_wasted(first_confidence, scoring, whole):
+    experience = Experience(rounds=1)
+    for width in [*range(1, LONGEST + 2)] * 10:
+        experience.scoring.observe(width, scoring(width))
+    experience.acceptance["lookup"].observe(np.full(500, 0.99), np.full(500, True))
+    copy = np.array([[first_confidence] + [0.99] * (LONGEST - 1)])
+    controller = TunedLength(experience, rows_keep_tokens=True)
+    assert controller.choose([0], LONGEST, False, copy) == "lookup"
+    for confidence in copy.T:
+        if not controller.wants_more(confidence):
+            break
+    assert controller.worth_scoring() in ([LONGEST] if whole else range(8))
