@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import mmap
 import threading
 import time
 from collections.abc import Callable
@@ -37,6 +38,11 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: boo
         _worker(weight.dtype, transposed), _Job(0, *addresses, inputs.numel() // depth, width, depth, count), count
     )
     return output
+
+
+def page_in(weight: Tensor) -> None:
+    """Read one value a page. Prefetches do not map a page in, and slow `product` down severalfold until it is."""
+    weight.view(-1)[:: mmap.PAGESIZE // weight.itemsize].sum()
 
 
 def is_faster(weight: Tensor, transposed: bool, rows: int) -> bool:

@@ -75,6 +75,7 @@ class _Swap:
         self._layer, self._name, self._linear = layer, name, linear
         self._previous = vars(layer).get(name)
         self._transposed = type(layer) is Conv1D
+        self._offloaded = layer.weight.is_meta  # and so, if on disk, mapped afresh for each pass
         self._users = 0
 
     @classmethod
@@ -105,6 +106,8 @@ class _Swap:
         if not torch.compiler.is_compiling() and _active.get() and len(args) == 1 and not kwargs:
             inputs, weight, bias = args[0], layer._parameters["weight"], layer._parameters.get("bias")
             if self._takes(inputs, weight, bias):
+                if self._offloaded:
+                    self._linear.page_in(weight)
                 return self._linear.product(inputs, weight, bias, self._transposed)
         return type(layer).forward(layer, *args, **kwargs)
 

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 from hypothesis import given, settings
@@ -95,3 +96,12 @@ def run_elsewhere(cache, **variables):
     )
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
+
+
+def test_paging_in_makes_a_mapped_weight_resident(tmp_path):
+    size, path = 32 << 20, tmp_path / "weight"
+    path.write_bytes(bytes(size))
+    weight = torch.from_file(str(path), size=size // 2, dtype=torch.bfloat16).view(-1, 2048)
+    before = psutil.Process().memory_info().rss
+    linear.page_in(weight)
+    assert psutil.Process().memory_info().rss - before > 0.9 * size

@@ -45,6 +45,18 @@ def test_offloaded_layers_use_the_kernel(products, tmp_path):
     assert_same(target, draft, **toys.prompts(), **SAMPLED)
 
 
+def test_only_offloaded_weights_are_paged_in_first(products, monkeypatch, tmp_path):
+    import accelerate
+
+    paged_in = []
+    monkeypatch.setattr(linear, "page_in", paged_in.append)
+    resident, offloaded = (torch.nn.Sequential(torch.nn.Linear(256, width)) for width in (256, 300))
+    accelerate.disk_offload(offloaded, tmp_path, execution_device=torch.device("cpu"))
+    with swap.fast_products([resident, offloaded]), torch.no_grad():
+        offloaded(resident(torch.ones(2, 256)))
+    assert len(products) == 2 and [weight.shape for weight in paged_in] == [(300, 256)]
+
+
 def test_it_stands_aside_wherever_it_might_differ(products):
     layer, inputs = torch.nn.Linear(256, 256), torch.ones(2, 256)
     with swap.fast_products([layer]):
