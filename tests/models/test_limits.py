@@ -6,7 +6,7 @@ import torch
 import hf_specsample
 
 from .. import toys
-from ..oracle import GREEDY, REWINDS_EVERY_CACHE, SAMPLED, Tape, assert_same, both_modes, plain, speculative
+from ..oracle import CACHE, GREEDY, REWINDS_EVERY_CACHE, SAMPLED, Tape, assert_same, both_modes, plain, speculative
 from ..sweep.judging import FALLS_BACK, SPECULATES, judge
 
 
@@ -49,6 +49,17 @@ def test_a_target_that_looks_ahead_is_found_out_and_warned_of_once(recwarn):
     stats = assert_same(target, draft, gains=False, **toys.prompts(), **SAMPLED)
     assert "several tokens in one pass" in stats.fallback and not stats.drafted
     assert [stats.fallback in str(warning.message) for warning in recwarn].count(True) == 1
+
+
+def test_a_target_with_state_that_a_rewind_misses_is_found_out():
+    def favour_the_count_of_tokens_read(_, __, kwargs, output):
+        cache = output[CACHE]
+        cache.count = getattr(cache, "count", 0) + kwargs["input_ids"].shape[1]
+        output.logits += 9 * torch.eye(toys.VOCAB)[cache.count - output.logits.shape[1] : cache.count]
+
+    target, draft = toys.pair()
+    target.register_forward_hook(favour_the_count_of_tokens_read, with_kwargs=True)
+    assert "is rewound" in assert_same(target, draft, gains=False, **toys.prompts(), **SAMPLED).fallback
 
 
 def test_a_target_with_dropout_switched_on_decodes_plainly():
