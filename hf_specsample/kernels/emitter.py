@@ -55,8 +55,12 @@ class Emitter:
         self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
 
     def broadcast(self, scalar: ir.Value) -> ir.Value:
-        vector = self.builder.insert_element(FLOATS(None), scalar, I32(0))
+        vector = self.builder.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, I32(0))
         return self.builder.shuffle_vector(vector, vector, INTS(None))
+
+    def opaque(self, value: ir.Value) -> ir.Value:
+        """The same integer, which the optimiser cannot see through."""
+        return self.builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=False)
 
     def widen(self, storage: int, pointer: ir.Value, *, vector: bool = True) -> ir.Value:
         """One stored number, or `LANES` of them, as float32."""

@@ -7,7 +7,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .emitter import BFLOAT16, FLOAT, FLOATS, I64, INTS, ITEM_BYTES, LANES, LINE, PAIRS, REGISTERS, Emitter
+from .emitter import BFLOAT16, FLOAT, FLOATS, I32, I64, INTS, ITEM_BYTES, LANES, LINE, PAIRS, REGISTERS, Emitter
 from .intrinsics import operation
 
 STEP = 32  # weights of one row taken in one iteration
@@ -44,6 +44,8 @@ def _emit_dots(emit: Emitter, storage: int, rows: int, weights: Any, inputs: Any
     kind, vectors = (INTS, 1) if storage == PAIRS else (FLOATS, STEP // LANES)
     cells = [(line, row) for line in range(height) for row in range(rows)]
     registers = {cell: cgutils.alloca_once(builder, FLOATS) for cell in cells}
+    # LLVM turns a known mask into a blend, which takes the multiply-add's place in some CPUs' pipes.
+    odd = emit.broadcast(emit.opaque(I32(-65536)))
     with cgutils.for_range(builder, I64(PANEL // height)) as tile:
         tile_sums = emit.at(sums, tile.index, height * rows * VECTOR_BYTES)
         homes = {(line, row): emit.at(tile_sums, (line * rows + row) * VECTOR_BYTES) for line, row in cells}
@@ -60,7 +62,8 @@ def _emit_dots(emit: Emitter, storage: int, rows: int, weights: Any, inputs: Any
             values = emit.at(inputs, step.index, rows * vectors * VECTOR_BYTES)
             for vector in range(vectors):
                 builder.fence("seq_cst", "singlethread")  # or LLVM keeps loads for later, and spills the sums
-                factors = [_weights(emit, storage, emit.at(column, line, stride), vector) for line in range(height)]
+                starts = [emit.at(column, line, stride) for line in range(height)]
+                factors = [_weights(emit, storage, start, vector, odd) for start in starts]
                 for row in range(rows):
                     value = emit.load(emit.at(values, (row * vectors + vector) * VECTOR_BYTES), kind)
                     for line, factor in enumerate(factors):
@@ -70,14 +73,14 @@ def _emit_dots(emit: Emitter, storage: int, rows: int, weights: Any, inputs: Any
             emit.store(builder.load(registers[cell]), homes[cell])
 
 
-def _weights(emit: Emitter, storage: int, step: ir.Value, vector: int) -> ir.Value:
+def _weights(emit: Emitter, storage: int, step: ir.Value, vector: int, odd: ir.Value) -> ir.Value:
     """One vector of a step. bfloat16 comes as even then odd weights, which takes one instruction rather than two."""
     if storage == PAIRS:
         return emit.load(step, INTS)
     if storage != BFLOAT16:
         return emit.widen(storage, emit.at(step, vector * LANES * ITEM_BYTES[storage]))
     builder, pairs = emit.builder, emit.load(emit.at(step, vector // 2 * VECTOR_BYTES), INTS)
-    bits = builder.and_(pairs, INTS([-65536] * LANES)) if vector % 2 else builder.shl(pairs, INTS([16] * LANES))
+    bits = builder.and_(pairs, odd) if vector % 2 else builder.shl(pairs, INTS([16] * LANES))
     return builder.bitcast(bits, FLOATS)
 
 

@@ -3,13 +3,15 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numba
 import psutil
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hf_specsample.kernels import linear, threads
+from hf_specsample.kernels import emitter, linear, threads, tiles
+from hf_specsample.kernels.emitter import BFLOAT16
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -48,6 +50,17 @@ def test_nan_and_infinity_come_through(dtype):
     inputs[0, 0], inputs[1, 0] = torch.nan, torch.inf
     output = linear.product(inputs, weight, None, False)
     assert output[0].isnan().all() and output[1].isinf().all() and output[2].isfinite().all()
+
+
+@pytest.mark.skipif(emitter.LANES == 4, reason="it reads x86 vector instructions")
+def test_bfloat16_is_widened_without_a_blend():
+    @numba.njit
+    def tile(address):
+        tiles.add_dots(BFLOAT16, 4, (address, 64, address), address, address, (address, 64))
+
+    tile.compile("(int64,)")
+    code = tile.inspect_asm(tile.signatures[0])
+    assert "vpslld" in code and "vpblend" not in code and "vblend" not in code
 
 
 @pytest.mark.parametrize("openmp", [True, False])
