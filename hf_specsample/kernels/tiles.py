@@ -7,12 +7,28 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .emitter import BFLOAT16, FLOAT, FLOATS, I32, I64, INTS, ITEM_BYTES, LANES, LINE, PAIRS, REGISTERS, Emitter
+from .emitter import (
+    BFLOAT16,
+    FLOAT,
+    FLOATS,
+    I32,
+    I64,
+    INTS,
+    ITEM_BYTES,
+    LANES,
+    LINE,
+    MULTIPLIES_PAIRS,
+    PAIRS,
+    REGISTERS,
+    Emitter,
+)
 from .intrinsics import operation
 
 STEP = 32  # weights of one row taken in one iteration
 PANEL = 16  # weight rows that share one pass over the inputs
-STREAMS = 2  # parts of a panel that are prefetched side by side; one stream does not fill the memory bus
+# Parts of a panel that are prefetched side by side. One stream does not fill the memory bus, and two fall short
+# on the Intel CPUs that have AVX-512 without bfloat16.
+STREAMS = 4 if LANES == 16 and not MULTIPLIES_PAIRS else 2
 GROUP = 6  # most input rows in a tile
 DEPTH = 8  # rows of a transposed weight taken at once
 VECTOR_BYTES = 4 * LANES
