@@ -6,6 +6,7 @@ python -m benchmarks.costs memory   # and "memory-assisted", each in a process o
 """
 
 import argparse
+import random
 import resource
 import statistics
 import time
@@ -40,10 +41,11 @@ def passes(target, draft, ids):
     times = {width: [] for width in WIDTHS}
     with fast_products([target]):
         cache = compat.cache_in(target(ids))
-        for _ in range(9):
-            for width, taken in times.items():
-                taken.append(seconds(target, ids[:, :width], **{compat.CACHE_KEYWORD: cache}))
-                cache.crop(-width)
+        order = list(WIDTHS * 9)
+        random.Random(0).shuffle(order)  # on some CPUs a wide pass slows the next one down
+        for width in order:
+            times[width].append(seconds(target, ids[:, :width], **{compat.CACHE_KEYWORD: cache}))
+            cache.crop(-width)
     for width, taken in times.items():
         print(f"scoring {width} tokens: {1000 * statistics.median(taken):.0f} ms")
     reader, text = Reader(draft), ids.repeat(1, 3)
