@@ -15,8 +15,8 @@ import torch
 import transformers as tf
 
 import hf_specsample
+from hf_specsample import compat
 from hf_specsample.kernels.swap import fast_products
-from hf_specsample.models import compat
 from hf_specsample.models.draft import DraftInputs
 from hf_specsample.models.reader import Reader
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hf_specsample
-from hf_specsample.models import compat
+from hf_specsample import compat
 
 # A fixed length keeps drafting on: the clock would switch off a toy draft, which is as slow as its target.
 COUPLED = dict(draft_length=4, verification="coupled")

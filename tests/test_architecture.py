@@ -7,8 +7,8 @@ import hf_specsample
 
 PACKAGE = Path(hf_specsample.__file__).parent
 # Each part may import only those before it.
-ORDER = ["config", "stats", "prompts", "sampling", "kernels", "models", "drafters", "decoding", "plugin"]
-ORDER += ["bench", "distill", "hub", "cli"]
+ORDER = ["config", "stats", "memory", "notices", "compat", "prompts", "sampling", "kernels", "models", "drafters"]
+ORDER += ["planning", "decoding", "plugin", "loading", "bench", "distill", "demo", "hub", "cli"]
 
 
 def imports(path):

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..models import compat
+from .. import compat
 from ..plugin.entry import generate
 
 KINDS = ("plain", "assisted", "off", "lookup", "auto")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..models import compat
+from .. import compat
 from ..models.limits import context_size
 from ..prompts import Example
 

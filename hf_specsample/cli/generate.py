@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import compat
 from ..config import SpeculativeConfig, rule_of
-from ..models import compat
 from ..models.limits import context_size
 from ..plugin.dispatch import last_stats
 from . import options

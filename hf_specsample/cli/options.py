@@ -7,9 +7,9 @@ from typing import Any
 
 import transformers as tf
 
+from .. import compat
 from ..config import RULES, SpeculativeConfig
 from ..drafters.early_exit import layer_count
-from ..models import compat
 from ..plugin.loading import CACHE_TOKENS, STRATEGIES, Draft, Models, TokenizerMismatch, load_models, logger
 from . import values
 

@@ -6,7 +6,7 @@ import torch
 import transformers as tf
 from torch import Tensor
 
-from ..models import compat
+from .. import compat
 from ..models.draft import DraftInputs
 from ..models.embeddings import nearest_ids
 from .request import Request

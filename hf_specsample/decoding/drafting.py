@@ -7,6 +7,7 @@ import torch
 import transformers as tf
 from torch import Tensor
 
+from .. import compat
 from ..config import uses_lookup
 from ..drafters.base import Drafter
 from ..drafters.controller import LONGEST, Experience, FixedLength, TunedLength
@@ -14,7 +15,7 @@ from ..drafters.early_exit import first_layers
 from ..drafters.lookup import LookupDrafter
 from ..drafters.model import ModelDrafter
 from ..drafters.other_tokenizer import OtherTokenizerDrafter
-from ..models import caches, compat
+from ..models import caches
 from ..models.reader import Reader
 from .draft_inputs import Prepared, draft_inputs, earlier_ids
 from .request import Request

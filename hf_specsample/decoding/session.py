@@ -6,10 +6,10 @@ from typing import Any
 import transformers as tf
 from torch import Tensor
 
+from .. import compat
 from ..config import rule_of
 from ..drafters.base import Drafter
 from ..drafters.controller import FixedLength
-from ..models import compat
 from ..models.checks import why_not_exact
 from ..models.clock import Clock
 from ..models.draft import evaluating

@@ -6,7 +6,7 @@ import torch
 import transformers as tf
 from torch import Tensor
 
-from ..models import compat
+from .. import compat
 from ..models.ranks import Ranks
 from ..models.target import Block
 from .verifier import Column

@@ -14,7 +14,7 @@ import torch
 from accelerate.utils import align_module_device
 from tqdm.auto import tqdm
 
-from ..models import compat
+from .. import compat
 from .arguments import DraftTrainingArguments
 from .samples import Sample, batched
 from .scoring import Scorer, top_probabilities

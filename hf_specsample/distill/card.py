@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ..models import compat
+from .. import compat
 from .arguments import DraftTrainingArguments
 
 _TEXT = """\

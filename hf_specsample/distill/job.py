@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..models import compat
+from .. import compat
 from ..plugin.checkpoints import Checkpoint
 from ..prompts import Example
 from .arguments import DraftTrainingArguments

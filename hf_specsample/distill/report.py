@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from ..models import compat
+from .. import compat
 from ..plugin.dispatch import last_stats
 from ..plugin.entry import generate
 from .evaluation import Totals, mean

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..models import compat
+from .. import compat
 from ..models.limits import context_size
 from ..prompts import Example
 from ..prompts.records import to_example

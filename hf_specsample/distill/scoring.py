@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from .. import compat
 from ..kernels.swap import fast_products
-from ..models import compat
 from ..sampling.vocabulary import align, embeddable
 from .losses import Loss, bucketed, likeliest, log_probs
 from .samples import Sample

@@ -10,7 +10,7 @@ import torch
 import transformers as tf
 from torch import Tensor
 
-from ..models import compat
+from .. import compat
 from . import samples as data
 from .arguments import DraftTrainingArguments
 from .cache import AnswerCache

@@ -9,7 +9,7 @@ import torch
 import transformers as tf
 from torch import Tensor
 
-from ..models import compat
+from .. import compat
 from ..plugin.entry import generate
 from .arguments import DraftTrainingArguments
 from .losses import likeliest, log_probs

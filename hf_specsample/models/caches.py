@@ -7,7 +7,7 @@ from typing import Any
 import transformers as tf
 from transformers import cache_utils
 
-from . import compat
+from .. import compat
 
 _MOST_STATES = 32  # each is a copy of a layer's recurrent state
 

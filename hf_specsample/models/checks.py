@@ -9,7 +9,8 @@ import torch
 import transformers as tf
 from torch import Tensor
 
-from . import caches, compat
+from .. import compat
+from . import caches
 from .limits import Limits
 from .stepper import Stepper
 from .target import Target

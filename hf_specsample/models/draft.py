@@ -12,8 +12,9 @@ import torch
 import transformers as tf
 from torch import Tensor
 
+from .. import compat
 from ..sampling.vocabulary import embeddable
-from . import caches, compat
+from . import caches
 from .stepper import Stepper
 
 

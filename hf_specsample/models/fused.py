@@ -9,9 +9,9 @@ import torch
 import transformers as tf
 from torch import Tensor, nn
 
+from .. import compat
 from ..kernels.swap import kernel_module
 from ..sampling.vocabulary import embeddable
-from . import compat
 from .checks import distance
 from .draft import DraftInputs, Runner
 from .int8_llama import Int8Llama

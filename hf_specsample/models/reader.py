@@ -5,7 +5,7 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from . import compat
+from .. import compat
 from .draft import DraftInputs, ModuleRunner, Runner
 from .fused import fused_runner
 from .limits import context_size

@@ -7,7 +7,7 @@ from typing import Any
 import transformers as tf
 from torch import Tensor
 
-from . import compat
+from .. import compat
 
 
 class Stepper:

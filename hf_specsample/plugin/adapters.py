@@ -7,7 +7,7 @@ import transformers as tf
 from accelerate.hooks import remove_hook_from_module
 from accelerate.utils import has_offloaded_params
 
-from ..models import compat
+from .. import compat
 
 
 def import_peft(adapter: str) -> ModuleType:

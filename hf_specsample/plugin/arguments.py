@@ -8,11 +8,11 @@ from typing import Any
 import torch
 import transformers as tf
 
+from .. import compat
 from ..config import SpeculativeConfig, as_config, is_count
 from ..decoding.request import Request
 from ..drafters.early_exit import layer_count
 from ..drafters.other_tokenizer import same_tokens
-from ..models import compat
 
 _TRIGGERS = ("assistant_model", "speculative_config", "prompt_lookup_num_tokens", "assistant_early_exit")
 _MOST_PADDING = 1024  # tokens

@@ -10,11 +10,11 @@ import torch
 import transformers as tf
 from torch import Tensor
 
+from .. import compat
 from ..config import as_config
 from ..decoding.request import Request
 from ..decoding.session import Session
 from ..kernels.swap import fast_products
-from ..models import compat
 from ..sampling.noise import Randomness
 from ..stats import SpeculativeStats
 from . import routing

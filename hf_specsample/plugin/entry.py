@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 import torch
 import transformers as tf
 
-from ..models import compat
+from .. import compat
 from .dispatch import dispatch
 
 Model = TypeVar("Model", bound=torch.nn.Module)

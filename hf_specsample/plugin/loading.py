@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import compat
 from ..config import is_count
 from ..drafters.other_tokenizer import same_tokens
-from ..models import compat
 from .checkpoints import Checkpoint
 from .entry import enable
 from .planning import Budget, Device, Footprint, label, readable

@@ -2,7 +2,7 @@
 
 import transformers as tf
 
-from ..models import compat
+from .. import compat
 from .arguments import Call
 
 # Their own `generate` prepares inputs and hands its keyword arguments on to the standard one.

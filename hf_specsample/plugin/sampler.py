@@ -6,10 +6,10 @@ import torch
 import transformers as tf
 from torch import Tensor
 
+from .. import compat
 from ..config import RULES, Rule
 from ..decoding.processors import Processor
 from ..decoding.sampler import Sampler, fail_as_plain
-from ..models import compat
 from ..models.draft import DraftInputs, evaluating
 from ..models.reader import Reader
 from ..sampling.vocabulary import align

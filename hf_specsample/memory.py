@@ -1,0 +1,55 @@
+"""What is remembered for a model between calls. It is kept beside the model, never on it, and is freed with it."""
+
+import os
+import threading
+import weakref
+from collections.abc import Hashable, MutableMapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from .stats import SpeculativeStats
+
+
+@dataclass
+class Memory:
+    """Nothing in here may refer to a model, or that model would never be freed."""
+
+    stats: SpeculativeStats | None = None  # of the latest call
+    warned: set[str] = field(default_factory=set)
+    # Of a target: the self-check's verdicts, by the state of the model and the kind of call.
+    verdicts: dict[Hashable, str | None] = field(default_factory=dict)
+    # Of a target: measured costs and acceptance, by the draft and then by the kind of call.
+    experience: MutableMapping[nn.Module, dict[Hashable, Any]] = field(default_factory=weakref.WeakKeyDictionary)
+    # Of a draft: its side of each conversation, for as long as the target's cache lives.
+    conversations: MutableMapping[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
+    # What the kernels have made of the model, such as a rounded copy, by name.
+    kernels: dict[str, Any] = field(default_factory=dict)
+
+
+_memories: MutableMapping[nn.Module, Memory] = weakref.WeakKeyDictionary()
+_lock = threading.RLock()
+
+
+def memory_of(model: nn.Module) -> Memory:
+    with _lock:
+        if model not in _memories:
+            _memories[model] = Memory()
+        return _memories[model]
+
+
+def lock() -> AbstractContextManager[Any]:
+    """The one lock for changes to a memory or a model. Ask for it each time: a forked child has a new one."""
+    return _lock
+
+
+def _renew_lock() -> None:
+    """The thread that held it at the fork does not exist in the child."""
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
