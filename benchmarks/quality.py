@@ -19,7 +19,7 @@ from hf_specsample.bench import files, workload
 from hf_specsample.bench.table import aligned
 from hf_specsample.bench.timing import up_to_end
 from hf_specsample.cli import options, values
-from hf_specsample.plugin.loading import Models
+from hf_specsample.loading.pair import Models
 
 from .tasks import HumanEval, Row, Summaries
 

@@ -3,6 +3,6 @@
 The app is in the package, so that `hf-specsample export --space` can publish it too.
 """
 
-from hf_specsample.hub.demo import main
+from hf_specsample.demo import main
 
 main()

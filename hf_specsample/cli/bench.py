@@ -11,7 +11,7 @@ from ..bench.modes import KINDS, Guesser, plan
 from ..bench.report import build_report
 from ..bench.runner import Benchmark, Results
 from ..config import SpeculativeConfig
-from ..plugin.loading import Models
+from ..loading.pair import Models
 from ..prompts import Example, read_examples
 from . import options, values
 

@@ -10,7 +10,7 @@ import transformers as tf
 from .. import compat
 from ..config import RULES, SpeculativeConfig
 from ..drafters.early_exit import layer_count
-from ..plugin.loading import CACHE_TOKENS, STRATEGIES, Draft, Models, TokenizerMismatch, load_models, logger
+from ..loading.pair import CACHE_TOKENS, STRATEGIES, LoadedDraft, Models, TokenizerMismatch, load_models, logger
 from . import values
 
 _SHAPING = ("temperature", "top_k", "top_p", "min_p")
@@ -94,7 +94,7 @@ def add_speculative_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def load(args: argparse.Namespace) -> Models:
-    """The enabled target, a `Draft` for each `--draft`, and the tokenizer."""
+    """The enabled target, a `LoadedDraft` for each `--draft`, and the tokenizer."""
     names = [args.draft] if isinstance(args.draft, str) else args.draft or []
     if isinstance(args.draft, str) and args.early_exit is not None:
         raise ValueError("give --draft or --early-exit, not both")
@@ -133,7 +133,7 @@ def speculative_config(args: argparse.Namespace) -> SpeculativeConfig:
 
 
 def drafting_kwargs(
-    config: SpeculativeConfig, tokenizer: Any, draft: Draft | None = None, early_exit: int | None = None
+    config: SpeculativeConfig, tokenizer: Any, draft: LoadedDraft | None = None, early_exit: int | None = None
 ) -> dict[str, Any]:
     """The keyword arguments that make `generate` draft with `draft`, or else by early exit, or else by lookup."""
     if draft is not None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .. import compat
-from ..plugin.checkpoints import Checkpoint
+from ..loading.checkpoints import Checkpoint
 from ..prompts import Example
 from .arguments import DraftTrainingArguments
 from .cache import fingerprint

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
+from ..demo.app import DRAFT, TARGET
 from . import templates
 
 _DISTRIBUTION = "hf_specsample"
@@ -34,7 +35,7 @@ def space_files() -> dict[str, str]:
 
 
 def _fields() -> dict[str, str]:
-    return dict(version=importlib.metadata.version(_DISTRIBUTION), target=templates.TARGET, draft=templates.DRAFT)
+    return dict(version=importlib.metadata.version(_DISTRIBUTION), target=TARGET, draft=DRAFT)
 
 
 def _sources() -> dict[str, str]:

@@ -1,8 +1,5 @@
 """The texts of an export, for `str.format`."""
 
-TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
 SHIM = '''\
 """Exact speculative sampling for `model.generate(..., custom_generate=...)`. The code is in sources.py."""
 
@@ -75,7 +72,7 @@ A call that cannot be sped up exactly, such as beam search, runs without the dra
 """
 
 APP = """\
-from hf_specsample.hub.demo import main
+from hf_specsample.demo import main
 
 main(target="{target}", draft="{draft}")
 """

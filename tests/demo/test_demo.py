@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from hf_specsample import SpeculativeStats
-from hf_specsample.hub import demo, page
-from hf_specsample.hub.runs import Run, Runs, compare
+from hf_specsample.demo import app, page
+from hf_specsample.demo.runs import Run, Runs, compare
 
 from .. import toys
 
@@ -80,8 +80,8 @@ def test_the_gain_from_speculation_is_shown_apart_from_that_of_the_kernels():
 def test_the_app_answers_and_refuses_bad_input(monkeypatch):
     monkeypatch.setenv("GRADIO_ANALYTICS_ENABLED", "False")
     gradio = pytest.importorskip("gradio")
-    app = demo.build(*toys.pair(), toys.tokenizer(chat=True))
-    (respond,) = (event.fn for event in app.fns.values())
+    blocks = app.build(*toys.pair(), toys.tokenizer(chat=True))
+    (respond,) = (event.fn for event in blocks.fns.values())
     *_, markup = respond("Hello", 16, 1, 3)
     assert len(set(texts(markup))) == 1 and texts(markup)[0]
     for prompt, seed, message in [(" ", 0, "Give a prompt"), ("Hi", None, "a seed"), ("x" * 600, 0, "the limit is")]:

@@ -10,8 +10,7 @@ from tokenizers import Tokenizer, models
 
 import hf_specsample
 from hf_specsample import load_pair
-from hf_specsample.plugin import planning
-from hf_specsample.plugin.planning import Budget, Footprint
+from hf_specsample.loading.budget import Budget, Footprint
 from tests import toys
 
 LAYERS = 6
@@ -41,7 +40,9 @@ def assert_speculates_like(reference, target, draft):
 
 @pytest.fixture(autouse=True)
 def no_accelerator(monkeypatch):
-    monkeypatch.setattr(planning, "get_max_memory", lambda limits=None: get_max_memory(limits or {"cpu": "1GB"}))
+    monkeypatch.setattr(
+        "hf_specsample.loading.budget.get_max_memory", lambda limits=None: get_max_memory(limits or {"cpu": "1GB"})
+    )
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +97,7 @@ def test_it_says_what_is_short(saved, no_weights_read, limit, what):
 
 
 def test_the_draft_takes_the_fastest_device_with_room_and_caches_lie_on_accelerators(monkeypatch):
-    monkeypatch.setattr(planning, "get_max_memory", dict)
+    monkeypatch.setattr("hf_specsample.loading.budget.get_max_memory", dict)
     budget = Budget({0: 100, 1: 400, "cpu": 1000})
     assert budget.place_draft("draft", Footprint(weights=90, largest_layer=9, cache=10), None) == 0
     assert budget.place_draft("other", Footprint(weights=90, largest_layer=9, cache=10), None) == 1

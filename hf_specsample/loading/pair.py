@@ -11,9 +11,9 @@ import torch
 from .. import compat
 from ..config import is_count
 from ..drafters.other_tokenizer import same_tokens
+from ..plugin.entry import enable
+from .budget import Budget, Device, Footprint, label, readable
 from .checkpoints import Checkpoint
-from .entry import enable
-from .planning import Budget, Device, Footprint, label, readable
 
 logger = logging.getLogger("hf_specsample")
 
@@ -28,7 +28,7 @@ class TokenizerMismatch(ValueError):
     """Each front end adds its own way to allow the pair."""
 
 
-class Draft(NamedTuple):
+class LoadedDraft(NamedTuple):
     name: str
     model: Any
     tokenizer: Any  # None if it shares the target's
@@ -36,7 +36,7 @@ class Draft(NamedTuple):
 
 class Models(NamedTuple):
     target: Any
-    drafts: list[Draft]
+    drafts: list[LoadedDraft]
     tokenizer: Any
 
 
@@ -122,7 +122,7 @@ def load_models(
     loaded = []
     for draft, device, own in zip(drafts, devices, tokenizers, strict=True):
         device = compat.input_device(compat.base_model(model)) if device is None else device
-        loaded.append(Draft(draft.name, draft.load(device_map={"": device}, dtype=dtype), own))
+        loaded.append(LoadedDraft(draft.name, draft.load(device_map={"": device}, dtype=dtype), own))
         logger.info("draft %s: whole on %s", draft.name, label(device))
     return Models(enable(model), loaded, tokenizer)
 

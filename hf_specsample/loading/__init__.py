@@ -1,0 +1,1 @@
+"""Loading a target with its drafts, and sharing out memory among them."""
