@@ -16,7 +16,7 @@ import transformers as tf
 
 import hf_specsample
 from hf_specsample import compat
-from hf_specsample.kernels.swap import fast_products
+from hf_specsample.kernels.swap import fast_kernels
 from hf_specsample.models.draft import DraftInputs
 from hf_specsample.models.reader import Reader
 
@@ -39,7 +39,7 @@ def start(target, draft, ids):
 
 def passes(target, draft, ids):
     times = {width: [] for width in WIDTHS}
-    with fast_products([target]):
+    with fast_kernels([target]):
         cache = compat.cache_in(target(ids))
         order = list(WIDTHS * 9)
         random.Random(0).shuffle(order)  # on some CPUs a wide pass slows the next one down

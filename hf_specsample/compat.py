@@ -9,6 +9,7 @@ import torch
 import transformers as tf
 from torch import Tensor
 from transformers.generation import utils as generation
+from transformers.pytorch_utils import Conv1D
 
 CACHE_NAMES: tuple[str, ...] = tuple(generation.ALL_CACHE_NAMES)
 # `past_key_values` became `cache` after 5.17.
@@ -144,3 +145,29 @@ def accepts(model: torch.nn.Module, argument: str) -> bool:
 def learns_prompts(model: torch.nn.Module) -> bool:
     """Whether this is a PEFT wrapper that adds virtual tokens, without which its base is another model."""
     return bool(getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False))
+
+
+# For the CPU kernels.
+LLAMA_FAMILY = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3", "smollm3": "SmolLM3"}
+MATRIX_LAYERS = (torch.nn.Linear, Conv1D)
+# accelerate's hook takes a module's `forward`, brings the weights in, and calls this.
+OFFLOADED_FORWARD = "_old_forward"
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether `torch.compile` traces this module, in any of the ways to ask for that."""
+    state = vars(module)
+    in_place = state.get("_compiled_call_impl") is not None
+    by_generate = "_compiled_call" in state
+    return in_place or by_generate or hasattr(state.get("forward"), "_torchdynamo_orig_callable")
+
+
+def has_global_hooks() -> bool:
+    registry = torch.nn.modules.module
+    return bool(registry._global_forward_hooks or registry._global_forward_pre_hooks)
+
+
+def has_users_hooks(module: torch.nn.Module) -> bool:
+    """transformers leaves hooks of its own, which record outputs only in a pass that asks for them."""
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    return not all((getattr(hook, "__module__", None) or "").startswith("transformers.") for hook in hooks)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from .. import compat
-from ..kernels.swap import fast_products
+from ..kernels.swap import fast_kernels
 from ..sampling.vocabulary import align, embeddable
 from .losses import Loss, bucketed, likeliest, log_probs
 from .samples import Sample
@@ -25,7 +25,7 @@ def frozen(model: torch.nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        with torch.no_grad(), fast_products([compat.base_model(model)]):
+        with torch.no_grad(), fast_kernels([compat.base_model(model)]):
             yield
     finally:
         for module, training in modes:

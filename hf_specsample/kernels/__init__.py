@@ -1,1 +1,1 @@
-"""CPU fast paths. Only `swap` may be imported without the `cpu` extra."""
+"""CPU fast paths. `swap` and `draft` are the way in, and need no extra: they reach Numba only through `faults`."""

@@ -7,20 +7,47 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.caching import FunctionCache
+from numba.core.errors import NumbaError
 
-# A worker takes the address of its job, an array of integers.
+from .. import notices
+from .faults import loading, warn_once
+
+# A worker takes the address of its job.
 WORKER = numba.types.void(numba.types.int64)
+
+_refusals: dict[str, str] = {}  # what the compiler has refused once it would refuse again, as slowly
 
 
 def compiled(function: Callable[..., Any], signature: Any, *, variant: object = "", fastmath: bool = False) -> Any:
     """`function` as machine code with a C address. `variant` tells closures of one function apart."""
     # Numba names cache files and symbols after the function, and watches only the file that holds it.
-    function.__qualname__ = f"{function.__name__}{variant}_{_digest()}"
+    name = function.__qualname__ = f"{function.__name__}{variant}_{_digest()}"
     options = dict(error_model="numpy", fastmath={"reassoc", "contract", "nsz", "arcp"} if fastmath else False)
+    if name not in _refusals:
+        try:
+            with loading():
+                return _through_cache(function, functools.partial(numba.cfunc, signature, **options))
+        except NumbaError as error:
+            notices.survived("Numba", error)
+            _refusals[name] = type(error).__name__
+    raise RuntimeError(f"Numba cannot compile them: {_refusals[name]}")
+
+
+def _through_cache(function: Callable[..., Any], compiler: Callable[..., Any]) -> Any:
     try:
-        return numba.cfunc(signature, cache=True, **options)(function)
+        return compiler(cache=True)(function)
+    except (NumbaError, MemoryError):
+        raise
+    except Exception as error:  # unpickling a damaged file can raise anything
+        fault = notices.survived("the cache of compiled kernels", error)
+    try:
+        FunctionCache(function).flush()
+        worker = compiler(cache=True)(function)
     except (RuntimeError, OSError):  # nowhere to keep a cache
-        return numba.cfunc(signature, **options)(function)
+        return compiler(cache=False)(function)
+    warn_once(f"{fault}, and has been rebuilt.")
+    return worker
 
 
 @functools.cache

@@ -3,24 +3,19 @@
 import ctypes
 import functools
 import mmap
-import threading
-import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import emitter, products, threads
 from .tiles import PANEL
 
-Product = Callable[[Tensor, Tensor, Tensor | None, bool], Tensor]
-
 _STORAGE = {torch.float32: emitter.FLOAT32, torch.bfloat16: emitter.BFLOAT16}
 _STORAGE |= {torch.float16: emitter.FLOAT16} if emitter.CONVERTS_FLOAT16 else {}
 _Job = ctypes.c_int64 * products.FIELDS
-_FEW = 48  # rows
-_lock = threading.Lock()
+_FEW = 65  # tokens of a row
+_PLAIN = (Tensor, nn.Parameter)  # quantised and sharded weights are subclasses
 
 
 def reference(inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
@@ -45,12 +40,46 @@ def page_in(weight: Tensor) -> None:
     weight.view(-1)[:: mmap.PAGESIZE // weight.itemsize].sum()
 
 
-def is_faster(weight: Tensor, transposed: bool, rows: int) -> bool:
-    """Whether `product` can take this weight, and measures faster than torch on this machine."""
-    if weight.dtype not in _STORAGE or min(weight.shape) < PANEL:
+def paths(layers: list[nn.Module]) -> dict[nn.Module, Any]:
+    """The fast path of each of these `Linear` and `Conv1D` layers that the kernel takes."""
+    found: dict[nn.Module, Any] = {}
+    for layer in layers:
+        weight, transposed = layer.weight, type(layer) is not nn.Linear
+        if weight.dtype in _STORAGE and min(weight.shape) >= PANEL:
+            _worker(weight.dtype, transposed)  # now, while a fault can still be survived
+            found[layer] = functools.partial(_forward, weight.dtype, transposed, weight.is_meta)
+    return found
+
+
+def _forward(dtype: torch.dtype, transposed: bool, offloaded: bool, layer: nn.Module, args: Any, kwargs: Any) -> Any:
+    weight, bias = layer._parameters["weight"], layer._parameters.get("bias")
+    if len(args) != 1 or kwargs or not _takes(args[0], weight, bias, dtype, transposed):
+        return None
+    if offloaded:  # and so, if on disk, mapped afresh for each pass
+        page_in(weight)
+    return product(args[0], weight, bias, transposed)
+
+
+def _takes(inputs: Any, weight: Any, bias: Any, dtype: torch.dtype, transposed: bool) -> bool:
+    """The kernel reads raw memory, so nothing is taken on trust. Whatever is odd gets torch's own error."""
+    if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
         return False
-    with _lock:
-        return _wins(weight.dtype, transposed, 1 if rows == 1 else 5 if rows <= _FEW else 4 * _FEW)
+    for tensor in (inputs, weight) if bias is None else (inputs, weight, bias):
+        if not (type(tensor) in _PLAIN and tensor.is_cpu and tensor.dtype == dtype):
+            return False
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return False
+    if weight.ndim != 2 or not weight.is_contiguous() or not inputs.ndim or not inputs.numel():
+        return False
+    depth, width = weight.shape if transposed else weight.shape[::-1]
+    if inputs.shape[-1] != depth or not (bias is None or (bias.shape == (width,) and bias.is_contiguous())):
+        return False
+    tokens = inputs.shape[-2] if inputs.ndim > 1 else 1
+    return width >= PANEL and (tokens <= _FEW or not _torch_reads_prompts_faster(dtype, transposed))
+
+
+def _torch_reads_prompts_faster(dtype: torch.dtype, transposed: bool) -> bool:
+    return transposed or dtype == torch.float32 or (dtype == torch.bfloat16 and emitter.MULTIPLIES_PAIRS)
 
 
 @functools.cache
@@ -59,23 +88,3 @@ def _worker(dtype: torch.dtype, transposed: bool) -> Any:
     if transposed:
         return products.multiples_worker(storage)
     return products.dots_worker(emitter.PAIRS if storage == emitter.BFLOAT16 and emitter.MULTIPLIES_PAIRS else storage)
-
-
-@functools.cache
-def _wins(dtype: torch.dtype, transposed: bool, rows: int) -> bool:
-    """Measured once a process, so that every call rounds alike."""
-    # A few rows wait for memory, so their weights must not fit in a cache.
-    shape = (1, 512, 2048) if rows > _FEW else (48 // dtype.itemsize, 1024, 2048)
-    weights = torch.full(shape, 0.01, dtype=dtype, device="cpu")
-    inputs = torch.ones((rows, shape[1 if transposed else 2]), dtype=dtype, device="cpu")
-    best = {product: float("inf"), reference: float("inf")}
-    for attempt in range(4):
-        for function in best:
-            began = time.perf_counter()
-            for weight in weights:
-                function(inputs, weight, None, transposed)
-            best[function] = min(best[function], time.perf_counter() - began)
-        if attempt and best[reference] > 2 * best[product]:
-            break
-    # A near tie goes to the side whose results do not depend on the number of rows.
-    return best[product] < 1.15 * best[reference]

@@ -1,128 +1,120 @@
-"""Putting the kernel in place of `Linear` and `Conv1D` for the length of a call."""
+"""Putting the kernels in place of a model's own code for the length of a call."""
 
 import contextlib
 import functools
-import importlib
-import threading
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from torch import nn
 
-_SMALLEST = 1 << 16  # weights; below this a call costs more than it saves
-_PLAIN = (Tensor, nn.Parameter)  # quantised and sharded weights are subclasses
+from .. import compat
+from ..memory import lock
+from .faults import attempt, kernel_module
 
-# Other threads may be using the same model for something else.
-_active: ContextVar[bool] = ContextVar("hf_specsample_kernels", default=False)
-_lock = threading.Lock()
+_SMALLEST = 1 << 16  # weights of a matrix; below this a kernel's call costs more than it saves
 
+# A fast path takes a module and the arguments of its `forward`. It returns None to leave them to the module.
+FastPath = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
-@functools.cache
-def kernel_module(name: str) -> ModuleType | None:
-    """A module of this package, or None without the `cpu` extra."""
-    return importlib.import_module(f".{name}", __package__) if _has_numba() else None
-
-
-@functools.cache
-def _has_numba() -> bool:
-    try:
-        import numba
-    except ImportError as error:
-        warnings.warn(
-            f"hf_specsample is running without its CPU kernels ({error}), and speculation may not pay. "
-            "Install the `cpu` extra, or `pip install numba`.",
-            stacklevel=2,
-        )
-        return False
-    return not numba.config.DISABLE_JIT
+# Those of this thread's call. Other threads may be using the same model for something else.
+_paths: ContextVar[dict[nn.Module, FastPath] | None] = ContextVar("hf_specsample_kernels", default=None)
 
 
 @contextlib.contextmanager
-def fast_products(models: Sequence[nn.Module]) -> Iterator[None]:
-    """In this block and thread, large CPU layers of `models` use the kernel wherever it is faster."""
-    layers = {layer for model in models for layer in model.modules() if _suits(layer)}
-    linear = kernel_module("linear") if layers else None
+def fast_kernels(models: Sequence[nn.Module]) -> Iterator[None]:
+    """In this block and thread, the passes of `models` on a CPU take every fast path that suits them."""
+    modules = list(dict.fromkeys(module for model in models for module in _eager_modules(model)))
+    large = [module for module in modules if _is_large_matrix(module)]
+    paths = attempt(lambda: kernel_module("linear").paths(large)) if large else None
     swaps: list[_Swap] = []
-    token = _active.set(linear is not None)
+    token = _paths.set((_paths.get() or {}) | (paths or {}))
     try:
-        with _lock:
-            swaps.extend(swap for layer in layers if linear and (swap := _Swap.join(layer, linear)))
+        with lock():
+            swaps.extend(swap for module in paths or () if (swap := _Swap.join(module)))
         yield
     finally:
-        _active.reset(token)
-        with _lock:
+        _paths.reset(token)
+        with lock():
             for swap in swaps:
                 swap.leave()
 
 
-def _suits(layer: nn.Module) -> bool:
-    if type(layer) not in (nn.Linear, Conv1D) or not isinstance(weight := layer._parameters.get("weight"), Tensor):
+def own_state(module: nn.Module) -> dict[str, Any]:
+    """`vars(module)` as it would be with no swap in place. It is not to be changed."""
+    state = vars(module).copy()  # in one step, as another thread's call may be starting or ending
+    if isinstance(getattr(state.get("__getstate__"), "__self__", None), _Swap):
+        del state["__getstate__"]
+    for name in ("forward", compat.OFFLOADED_FORWARD):
+        if isinstance(swap := state.get(name), _Swap):
+            del state[name]
+            state |= swap.displaced
+    return state
+
+
+def _eager_modules(module: nn.Module) -> Iterator[nn.Module]:
+    """A compiled graph is guarded on its modules' attributes, so a swap inside one would have it compiled again."""
+    if not compat.is_compiled(module):
+        yield module
+        for child in module.children():
+            yield from _eager_modules(child)
+
+
+def _is_large_matrix(module: nn.Module) -> bool:
+    if type(module) not in compat.MATRIX_LAYERS or (weight := module._parameters.get("weight")) is None:
         return False
-    device = getattr(getattr(layer, "_hf_hook", None), "execution_device", None)
+    device = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
     on_cpu = weight.is_cpu or (weight.is_meta and str(device) in ("cpu", "None"))  # offloaded weights wait on "meta"
     return on_cpu and weight.numel() >= _SMALLEST
 
 
 class _Swap:
-    """Stands in for one layer's `forward` until the last call that uses it has left."""
+    """Stands in for one module's `forward` until the last call that uses it has left."""
 
-    def __init__(self, layer: nn.Module, name: str, linear: ModuleType) -> None:
-        self._layer, self._name, self._linear = layer, name, linear
-        self._previous = vars(layer).get(name)
-        self._transposed = type(layer) is Conv1D
-        self._offloaded = layer.weight.is_meta  # and so, if on disk, mapped afresh for each pass
+    def __init__(self, module: nn.Module, name: str) -> None:
+        state = vars(module)
+        self.displaced = {name: state[name]} if name in state else {}
+        self._module, self._name = module, name
         self._users = 0
+        state.update({"__getstate__": self._state_for_copy, name: self})
 
     @classmethod
-    def join(cls, layer: nn.Module, linear: ModuleType) -> "_Swap | None":
-        # accelerate's hook takes `forward`, brings the weights in, and calls this.
-        name = "_old_forward" if "_old_forward" in vars(layer) else "forward"
-        swap = vars(layer).get(name)
+    def join(cls, module: nn.Module) -> "_Swap | None":
+        name = compat.OFFLOADED_FORWARD if compat.OFFLOADED_FORWARD in vars(module) else "forward"
+        swap = vars(module).get(name)
         if not isinstance(swap, cls):
-            if swap is not None and getattr(swap, "__func__", None) is not type(layer).forward:
+            if swap is not None and getattr(swap, "__func__", None) is not type(module).forward:
                 return None  # someone else's replacement
-            swap = vars(layer)[name] = cls(layer, name, linear)
+            swap = cls(module, name)
         swap._users += 1
         return swap
 
     def leave(self) -> None:
         self._users -= 1
-        if not self._users and vars(self._layer).get(self._name) is self:
-            del vars(self._layer)[self._name]
-            if self._previous is not None:
-                vars(self._layer)[self._name] = self._previous
+        if self._users:
+            return
+        state = vars(self._module)
+        if state.get(self._name) is self:
+            if self.displaced:
+                state.update(self.displaced)
+            else:
+                del state[self._name]
+        state.pop("__getstate__", None)
 
-    def __reduce__(self) -> Any:
-        """A copy of the model that is made during a call gets the layer's own method."""
-        return functools.partial, (type(self._layer).forward, self._layer)
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """For `inspect.signature`."""
+        return functools.partial(type(self._module).forward, self._module)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        layer = self._layer
-        if not torch.compiler.is_compiling() and _active.get() and len(args) == 1 and not kwargs:
-            inputs, weight, bias = args[0], layer._parameters["weight"], layer._parameters.get("bias")
-            if self._takes(inputs, weight, bias):
-                if self._offloaded:
-                    self._linear.page_in(weight)
-                return self._linear.product(inputs, weight, bias, self._transposed)
-        return type(layer).forward(layer, *args, **kwargs)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = self._module
+        path = None if torch.compiler.is_compiling() else (_paths.get() or {}).get(module)
+        output = None if path is None else path(module, args, kwargs)
+        return type(module).forward(module, *args, **kwargs) if output is None else output
 
-    def _takes(self, inputs: Any, weight: Any, bias: Any) -> bool:
-        """The kernel reads raw memory, so nothing is taken on trust. Whatever is odd gets torch's own error."""
-        if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
-            return False
-        for tensor in (inputs, weight) if bias is None else (inputs, weight, bias):
-            if not (type(tensor) in _PLAIN and tensor.is_cpu and tensor.dtype == weight.dtype):
-                return False
-            if tensor.layout != torch.strided or tensor.is_nested:
-                return False
-        if weight.ndim != 2 or not weight.is_contiguous() or not inputs.ndim or not inputs.numel():
-            return False
-        depth, width = weight.shape if self._transposed else weight.shape[::-1]
-        if inputs.shape[-1] != depth or not (bias is None or (bias.shape == (width,) and bias.is_contiguous())):
-            return False
-        return self._linear.is_faster(weight, self._transposed, inputs.numel() // depth)
+    def _state_for_copy(self) -> dict[str, Any]:
+        """A copy or pickle that is made during a call is of the module alone."""
+        twin = object.__new__(type(self._module))
+        vars(twin).update(own_state(self._module))
+        return twin.__getstate__()

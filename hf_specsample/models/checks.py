@@ -10,6 +10,7 @@ import transformers as tf
 from torch import Tensor
 
 from .. import compat
+from ..sampling.distance import distance
 from . import caches
 from .limits import Limits
 from .stepper import Stepper
@@ -133,14 +134,6 @@ def _tolerance(model: tf.PreTrainedModel) -> float:
     rounded = torch.is_autocast_enabled(compat.input_device(model).type)
     rounded = rounded or torch.get_float32_matmul_precision() != "highest"
     return _COARSE_TOLERANCE if rounded else _TOLERANCE.get(model.dtype, _COARSE_TOLERANCE)
-
-
-def distance(actual: Tensor, expected: Tensor) -> float:
-    """The worst row's relative distance between centred logits. Tokens that the model rules out do not count."""
-    usable = expected.abs() < 1e4
-    actual, expected = (torch.where(usable, logits, 0) for logits in (actual, expected))
-    actual, expected = (logits - logits.mean(-1, keepdim=True) for logits in (actual, expected))
-    return float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-12)).max())
 
 
 @contextlib.contextmanager

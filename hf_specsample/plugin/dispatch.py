@@ -14,7 +14,7 @@ from .. import compat
 from ..config import as_config
 from ..decoding.request import Request
 from ..decoding.session import Session
-from ..kernels.swap import fast_products
+from ..kernels.swap import fast_kernels
 from ..sampling.noise import Randomness
 from ..stats import SpeculativeStats
 from . import routing
@@ -60,7 +60,7 @@ def _route(call: Call, stock: Callable[..., Any], streamer: "_Stream | None") ->
     request.streamer = streamer
     take_stop_strings(call)
     models = [model for model in (call.base, request.draft) if model is not None and request.config.fast_kernels]
-    with fast_products(models):
+    with fast_kernels(models):
         output = stock(*call.args, **call.kwargs | {"custom_generate": _decoder(request)})
     if not request.stats.rounds:
         request.fall_back(f"{type(call.base).__name__}.generate did not reach the standard decoding loop")

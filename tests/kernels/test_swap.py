@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from hf_specsample.kernels import linear, swap
+from hf_specsample.kernels import faults, linear, swap
 
 from .. import toys
 from ..oracle import COUPLED, SAMPLED, assert_same
@@ -16,9 +16,8 @@ WIDE = dict(hidden_size=256, intermediate_size=300, initializer_range=0.08)
 
 @pytest.fixture
 def products(monkeypatch):
-    """The kernel's calls. It is taken to be the faster, so that no test depends on a clock."""
+    """The kernel's calls."""
     calls, product = [], linear.product
-    monkeypatch.setattr(linear, "_wins", lambda *_: True)
     monkeypatch.setattr(linear, "product", lambda *operands: calls.append(operands) or product(*operands))
     return calls
 
@@ -52,14 +51,14 @@ def test_only_offloaded_weights_are_paged_in_first(products, monkeypatch, tmp_pa
     monkeypatch.setattr(linear, "page_in", paged_in.append)
     resident, offloaded = (torch.nn.Sequential(torch.nn.Linear(256, width)) for width in (256, 300))
     accelerate.disk_offload(offloaded, tmp_path, execution_device=torch.device("cpu"))
-    with swap.fast_products([resident, offloaded]), torch.no_grad():
+    with swap.fast_kernels([resident, offloaded]), torch.no_grad():
         offloaded(resident(torch.ones(2, 256)))
     assert len(products) == 2 and [weight.shape for weight in paged_in] == [(300, 256)]
 
 
 def test_it_stands_aside_wherever_it_might_differ(products):
     layer, inputs = torch.nn.Linear(256, 256), torch.ones(2, 256)
-    with swap.fast_products([layer]):
+    with swap.fast_kernels([layer]):
         assert layer(inputs).requires_grad
         with torch.no_grad():
             with torch.autocast("cpu"):
@@ -81,20 +80,20 @@ def test_it_stands_aside_wherever_it_might_differ(products):
 def test_overlapping_calls_copies_and_other_peoples_replacements(products):
     layer, patched, inputs = torch.nn.Linear(256, 256), torch.nn.Linear(256, 256), torch.ones(256)
     patched.forward = torch.neg
-    with swap.fast_products([layer, patched]):
-        with swap.fast_products([layer]):
+    with swap.fast_kernels([layer, patched]):
+        with swap.fast_kernels([layer]):
             copies = copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))
         expected = layer(inputs)
         assert torch.equal(patched(inputs), -inputs)
     assert len(products) == 1 and "forward" not in vars(layer) and patched.forward is torch.neg
     layer.weight.zero_()
     for twin in copies:
+        assert vars(twin).keys() == vars(layer).keys()
         torch.testing.assert_close(twin(inputs), expected)
 
 
 def test_without_numba_everything_works_and_one_hint_is_given(monkeypatch, recwarn):
     monkeypatch.setitem(sys.modules, "numba", None)
-    for name in ("kernel_module", "_has_numba"):
-        monkeypatch.setattr(swap, name, swap.functools.cache(getattr(swap, name).__wrapped__))
+    monkeypatch.setattr(faults, "_warned", set())
     assert_same(*toys.pair(noise=0.01, **WIDE), **toys.prompts(), **SAMPLED)
     assert sum("`cpu` extra" in str(warning.message) for warning in recwarn) == 1

@@ -5,9 +5,11 @@ import pytest
 import torch
 import transformers as tf
 
+from hf_specsample.kernels.draft import fused_draft
+from hf_specsample.memory import memory_of
 from hf_specsample.models import fused
-from hf_specsample.models.checks import distance
 from hf_specsample.models.draft import DraftInputs, ModuleRunner
+from hf_specsample.sampling.distance import distance
 
 from .. import families, toys
 from ..oracle import CACHE, SAMPLED, assert_same, speculative
@@ -26,7 +28,7 @@ VARIANTS = {
 
 @pytest.fixture(autouse=True)
 def any_size(monkeypatch):
-    monkeypatch.setattr(fused, "SMALLEST", 0)
+    monkeypatch.setattr("hf_specsample.kernels.draft.SMALLEST", 0)
 
 
 def model_of(name="llama"):
@@ -78,7 +80,7 @@ def test_it_is_rebuilt_when_weights_or_adapters_change():
 def test_it_is_freed_with_the_model():
     draft = model_of()
     speculative(model_of(), draft, **toys.prompts())
-    copy = weakref.ref(fused._copies[draft][1])
+    copy = weakref.ref(fused_draft(draft))
     del draft
     gc.collect()
     assert copy() is None
@@ -95,7 +97,7 @@ def test_a_draft_that_it_does_not_reproduce_takes_the_general_path():
 def test_it_drafts_for_batches_and_across_chat_turns():
     target, draft = model_of(), model_of().bfloat16()
     assert assert_same(target, draft, **toys.prompts(3, 8), **SAMPLED).acceptance_rate > 0.8
-    assert fused._copies[draft][1] is not None
+    assert memory_of(draft).kernels["int8"][1] is not None
     ids, cache = toys.prompts()["input_ids"], tf.DynamicCache()
     for _ in range(3):
         kwargs = dict(input_ids=ids, attention_mask=torch.ones_like(ids), return_dict_in_generate=True)

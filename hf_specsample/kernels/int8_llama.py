@@ -1,26 +1,26 @@
 """A Llama-family model's weights as the fused step reads them, and that step on tensors."""
 
-from types import ModuleType
-
 import torch
 import transformers as tf
 from torch import Tensor, nn
 
+from . import llama
+
+_PROMPT_PART = 256  # tokens read at once, which bounds the scratch memory
 _ROWS_AT_ONCE = 2048  # while quantising, so that no float32 copy of a large matrix is made
 
 
 class Int8Llama:
     """Holds no reference to the model, so that it can be freed with it."""
 
-    def __init__(self, model: tf.PreTrainedModel, kernel: ModuleType) -> None:
+    def __init__(self, model: tf.PreTrainedModel) -> None:
         config, decoder = model.config, model.model
         attention, rotary = decoder.layers[0].self_attn, decoder.rotary_emb
-        self._kernel = kernel
         self._arrays: list[Tensor] = []  # the kernel knows these by address alone
         self._embeddings = decoder.embed_tokens.weight.detach()
         self._vocab = model.lm_head.out_features
         self._cache_shape = (len(decoder.layers), config.num_key_value_heads, attention.head_dim)
-        scalars = torch.tensor([config.rms_norm_eps, attention.scaling, rotary.attention_scaling], device="cpu")
+        scalars = torch.tensor([config.rms_norm_eps, attention.scaling, rotary.attention_scaling], device="cpu").float()
         frequencies = getattr(rotary, "original_inv_freq", rotary.inv_freq)
         if type(self._embeddings) is not Tensor or self._embeddings.shape[1] != config.hidden_size:
             raise ValueError("the fused step needs plain embeddings")
@@ -39,6 +39,9 @@ class Int8Llama:
     def embedding_rows(self) -> int:
         return len(self._embeddings)
 
+    def text(self) -> "Text":
+        return Text(self)
+
     def empty_cache(self, batch: int, capacity: int) -> Tensor:
         layers, heads, size = self._cache_shape
         return torch.empty((layers, 2, batch, heads, capacity, size), dtype=torch.float32, device="cpu")
@@ -50,7 +53,7 @@ class Int8Llama:
         states = torch.embedding(self._embeddings, ids).float()
         logits, positions = states.new_empty((batch, self._vocab)), positions.contiguous()
         addresses = tuple(tensor.data_ptr() for tensor in (states, positions, mask, cache, logits))
-        self._kernel.step(self._model, (batch, count, past, cache.shape[4]), addresses, torch.get_num_threads())
+        llama.step(self._model, (batch, count, past, cache.shape[4]), addresses, torch.get_num_threads())
         return logits
 
     def _layer(self, layer: nn.Module, config: tf.PreTrainedConfig) -> list[int]:
@@ -96,6 +99,36 @@ class Int8Llama:
     def _keep(self, array: Tensor) -> int:
         self._arrays.append(array.contiguous())
         return self._arrays[-1].data_ptr()
+
+
+class Text:
+    """A text that the fused step has read, with its cache."""
+
+    def __init__(self, weights: Int8Llama) -> None:
+        self.weights = weights
+        self.length = 0
+        self._cache = weights.empty_cache(0, 0)
+
+    def read(self, ids: Tensor, mask: Tensor | None) -> Tensor:
+        """[batch, vocab] logits after `ids`, the whole text so far. Columns past the end of `mask` count as ones."""
+        batch, length = ids.shape
+        old = self._cache
+        if batch != old.shape[2] or length > old.shape[4]:
+            self._cache = self.weights.empty_cache(batch, length + length // 2 + 64)
+            if self.length:
+                self._cache[..., : self.length, :] = old[..., : self.length, :]
+        visible = torch.ones((batch, self._cache.shape[4]), dtype=torch.bool, device="cpu")
+        if mask is not None:
+            visible[:, : mask.shape[1]] = mask
+        positions = (visible.cumsum(1) - 1).clamp(min=0)
+        for part in ids[:, self.length :].cpu().split(_PROMPT_PART, 1):
+            end = self.length + part.shape[1]
+            logits = self.weights.step(part, positions[:, self.length : end], visible, self._cache, self.length)
+            self.length = end
+        return logits
+
+    def keep(self, length: int) -> None:
+        self.length = min(self.length, length)
 
 
 def _affine_map(layer: nn.Module, depth: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

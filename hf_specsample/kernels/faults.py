@@ -1,0 +1,60 @@
+"""Getting at the kernels. Whatever goes wrong on the way costs speed, never the call."""
+
+import contextlib
+import importlib
+import os
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import TypeVar
+
+from .. import notices
+from ..memory import lock
+
+_Result = TypeVar("_Result")
+
+_warned: set[str] = set()
+# The process of each import or compilation under way. A forked child inherits their locks, held for ever.
+_under_way: list[int] = []
+
+
+def attempt(action: Callable[[], _Result], culprit: str = "the CPU kernels") -> _Result | None:
+    """The result of `action`, or None after a warning. Nothing is remembered, as the cause may pass."""
+    try:
+        return action()
+    except Exception as error:
+        reason = notices.survived(culprit, error)
+        if isinstance(error, ImportError):
+            warn_once(f"{reason}, and speculation may not pay. Install the `cpu` extra, or `pip install numba`.")
+        else:
+            warn_once(f"{reason}, so it leaves that work to PyTorch, which is slower.")
+        return None
+
+
+def kernel_module(name: str) -> ModuleType:
+    """A module of this package that needs the `cpu` extra."""
+    with loading():
+        if importlib.import_module("numba").config.DISABLE_JIT:
+            raise RuntimeError("NUMBA_DISABLE_JIT is set")
+        return importlib.import_module(f".{name}", __package__)
+
+
+@contextlib.contextmanager
+def loading() -> Iterator[None]:
+    """Around whatever takes Python's import locks or Numba's compiler lock."""
+    process = os.getpid()
+    if set(_under_way) - {process}:
+        raise RuntimeError("this process was forked while they were loading")
+    _under_way.append(process)
+    try:
+        yield
+    finally:
+        _under_way.remove(process)
+
+
+def warn_once(message: str) -> None:
+    """Once a process: the cause is seldom in a model."""
+    with lock():
+        is_new = message not in _warned
+        _warned.add(message)
+    if is_new:
+        notices.warn(f"hf_specsample: {message}")
