@@ -1,6 +1,13 @@
+import functools
+import logging
+import urllib.error
+import urllib.request
+
 import huggingface_hub
 import pytest
 import torch
+
+pytest.register_assert_rewrite("tests.oracle")
 
 
 @pytest.fixture(autouse=True)
@@ -10,9 +17,44 @@ def keep_thread_count():
     torch.set_num_threads(count)
 
 
+@pytest.fixture
+def survived():
+    """The log records of the errors that calls carried on after. Only a test that asks for this may cause any."""
+    return []
+
+
+@pytest.fixture(autouse=True)
+def no_error_is_swallowed(request):
+    """A call outlives a broken draft or kernel with the right tokens, so comparing tokens would not show one."""
+    expected = "survived" in request.fixturenames
+    records = request.getfixturevalue("survived") if expected else []
+    log, handler = logging.getLogger("hf_specsample"), logging.Handler()
+    handler.addFilter(lambda record: bool(record.exc_info))
+    handler.emit = records.append
+    level = log.level
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    yield
+    log.removeHandler(handler)
+    log.setLevel(level)
+    if records and not expected:
+        pytest.fail(f"an error was swallowed: {logging.Formatter().format(records[0])}", pytrace=False)
+
+
+@functools.cache
+def why_the_hub_is_out_of_reach():
+    """Any answer, a refusal included, counts as within reach."""
+    if huggingface_hub.constants.HF_HUB_OFFLINE:
+        return "HF_HUB_OFFLINE is set"
+    try:
+        urllib.request.urlopen(huggingface_hub.hf_hub_url("distilbert/distilgpt2", "config.json"), timeout=60).close()
+    except urllib.error.HTTPError:
+        return None
+    except OSError as error:
+        return str(error)
+    return None
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("hub"):
-        try:
-            huggingface_hub.hf_hub_download("distilbert/distilgpt2", "config.json")
-        except Exception as error:
-            pytest.skip(f"the Hub is out of reach ({type(error).__name__})")
+    if item.get_closest_marker("hub") and (reason := why_the_hub_is_out_of_reach()):
+        pytest.skip(f"the Hub is out of reach ({reason})")

@@ -1,12 +1,14 @@
 """Plain `generate` as the oracle for a speculative call."""
 
+import re
+
 import pytest
 import torch
 
 import hf_specsample
 from hf_specsample import compat
 
-# A fixed length keeps drafting on: the clock would switch off a toy draft, which is as slow as its target.
+# A toy draft is as slow as its target, so a tuned length would switch it off: use a fixed one, or `clocks.priced`.
 COUPLED = dict(draft_length=4, verification="coupled")
 GREEDY = dict(do_sample=False)
 SAMPLED = dict(do_sample=True, temperature=0.9, top_p=0.95)
@@ -20,23 +22,40 @@ def plain(target, seed=0, **kwargs):
     return target.generate(**{"max_new_tokens": 20} | kwargs)
 
 
-def speculative(target, draft, seed=0, config=COUPLED, **kwargs):
+def assert_fallback(stats, expected):
+    """`expected` is None, or a pattern to be found in the reason."""
+    if expected is None:
+        assert stats.fallback is None
+    else:
+        assert stats.fallback is not None and re.search(expected, stats.fallback), stats.fallback
+
+
+def speculative(target, draft, seed=0, config=COUPLED, *, fallback=None, **kwargs):
+    """A call that must speculate to its end, unless `fallback` says why it will not."""
     torch.manual_seed(seed)
     kwargs = {"max_new_tokens": 20} | kwargs
-    return hf_specsample.generate(target, assistant_model=draft, speculative_config=config, **kwargs)
+    output = hf_specsample.generate(target, assistant_model=draft, speculative_config=config, **kwargs)
+    assert_fallback(hf_specsample.last_stats(target), fallback)
+    return output
 
 
-def assert_same(target, draft, *, config=COUPLED, gains=True, fresh=dict, only_ours=None, seeds=(0, 1), **kwargs):
-    """Equal tokens for each seed and, if `gains`, fewer passes. `fresh()` makes each call's stateful arguments."""
+def assert_same(
+    target, draft, *, config=COUPLED, fallback=None, gains=True, fresh=dict, only_ours=None, seeds=(0, 1), **kwargs
+):
+    """Equal tokens for each seed, with the `fallback` given. Returns the last call's stats.
+
+    Without a fallback there must be fewer passes too, unless `gains` is False. `fresh()` makes each call's stateful
+    arguments, and `only_ours` are those that plain `generate` does not get.
+    """
     tokens = rounds = 0
     for seed in seeds:
         expected = plain(target, seed, **kwargs, **fresh())
-        actual = speculative(target, draft, seed, config, **kwargs, **fresh(), **only_ours or {})
+        actual = speculative(target, draft, seed, config, fallback=fallback, **kwargs, **fresh(), **only_ours or {})
         assert actual.tolist() == expected.tolist()
         stats = hf_specsample.last_stats(target)
-        assert not gains or stats.fallback is None
         tokens, rounds = tokens + stats.new_tokens, rounds + stats.rounds
-    assert not gains or rounds < 0.9 * tokens
+    if gains and fallback is None:
+        assert rounds < 0.9 * tokens
     return stats
 
 

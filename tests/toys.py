@@ -22,6 +22,9 @@ SIZES = dict(
     bos_token_id=1,
     eos_token_id=None,
 )
+# The CPU kernels leave small matrices to torch, and a small draft is not worth a fused copy.
+WIDE = dict(hidden_size=256, intermediate_size=256, initializer_range=0.08)
+FUSED = dict(WIDE, vocab_size=15_000)
 
 
 def seeded(make, seed=0):

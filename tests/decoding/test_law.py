@@ -38,8 +38,7 @@ def sample(pair, rule, batch=1000, calls=12, lookup=False, **kwargs):
     kwargs |= dict(input_ids=PROMPT.repeat(batch, 1), max_new_tokens=LENGTH, do_sample=True, temperature=TEMPERATURE)
     config = dict(draft_length=2, verification=rule, lookup=lookup)
     sequences = torch.cat([speculative(*pair, seed, config, **kwargs) for seed in range(calls)])
-    stats = hf_specsample.last_stats(pair[0])
-    assert stats.fallback is None and stats.drafted
+    assert hf_specsample.last_stats(pair[0]).drafted
     return sequences
 
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import hf_specsample
 
 from .. import families, toys
+from ..clocks import priced
 from ..oracle import CACHE, GREEDY, SAMPLED, Tape, assert_same, both_modes, plain, speculative
 
 shared_pair = functools.cache(toys.pair)
@@ -35,11 +36,12 @@ def test_any_call_equals_plain_generate(lengths, copies, draft_length, rule, loo
     expected, actual = Tape(), Tape()
     ids, state = plain(target, streamer=expected, **kwargs), torch.get_rng_state()
     config = dict(draft_length=draft_length, verification=rule, lookup=lookup)
-    assert torch.equal(speculative(target, draft, 0, config, streamer=actual, **kwargs), ids)
+    with priced(jitter=0.3):
+        assert torch.equal(speculative(target, draft, 0, config, streamer=actual, **kwargs), ids)
     assert torch.equal(torch.get_rng_state(), state)
     assert (actual.chunks, actual.ends) == (expected.chunks, 1)
     stats = hf_specsample.last_stats(target)
-    assert (stats.fallback, stats.new_tokens) == (None, ids.shape[1] - max(lengths))
+    assert stats.new_tokens == ids.shape[1] - max(lengths)
     assert sum(row.count("accepted") for row in actual.origins) == stats.accepted == sum(stats.accepted_by_position)
     assert stats.accepted <= stats.drafted
 
@@ -149,4 +151,5 @@ def test_gpt2_with_distilgpt2_equals_plain_generate(mode):
     target, draft, tokenizer = hf_specsample.load_pair("openai-community/gpt2", "distilbert/distilgpt2")
     inputs = tokenizer("The history of the bicycle begins", return_tensors="pt")
     assert_same(target, draft, pad_token_id=0, **inputs, **mode)
-    assert_same(target, draft, config=None, gains=False, seeds=[2], pad_token_id=0, **inputs, **mode)
+    with priced():
+        assert_same(target, draft, config=None, seeds=[2], pad_token_id=0, **inputs, **mode)

@@ -40,7 +40,7 @@ def test_the_output_is_the_targets_and_its_config_never_changes(make, inputs, ru
     mode = SAMPLED if rule == "coupled" else dict(do_sample=True, top_k=1)
     options = dict(config=dict(draft_length=2, verification=rule), only_ours=dict(assistant_early_exit=1))
     stats = assert_same(target, None, gains=False, seeds=[0], **options, **inputs, **mode)
-    assert stats.fallback is None and stats.drafted and all(unchanged)
+    assert stats.drafted and all(unchanged)
 
 
 def test_all_layers_make_a_perfect_draft():

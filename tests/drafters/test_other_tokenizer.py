@@ -5,7 +5,6 @@ import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-import hf_specsample
 from hf_specsample.drafters.other_tokenizer import same_tokens
 
 from .. import toys
@@ -90,5 +89,5 @@ def test_distilgpt2_drafts_for_smollm2(mode):
     tokenizer, other = (tf.AutoTokenizer.from_pretrained(name, padding_side="left") for name in names)
     inputs = tokenizer(["Привет, мир! 🙂 " * 4, "你好世界 🎵 one two. " * 3], padding=True, return_tensors="pt")
     kwargs = dict(tokenizer=tokenizer, max_new_tokens=16, **inputs, **mode)
-    assert_same(target, draft, gains=mode is GREEDY, only_ours=dict(assistant_tokenizer=other), seeds=[0], **kwargs)
-    assert hf_specsample.last_stats(target).fallback is None
+    ours = dict(assistant_tokenizer=other)
+    assert assert_same(target, draft, gains=mode is GREEDY, only_ours=ours, seeds=[0], **kwargs).drafted

@@ -92,7 +92,7 @@ def test_overlapping_calls_copies_and_other_peoples_replacements(products):
         torch.testing.assert_close(twin(inputs), expected)
 
 
-def test_without_numba_everything_works_and_one_hint_is_given(monkeypatch, recwarn):
+def test_without_numba_everything_works_and_one_hint_is_given(monkeypatch, recwarn, survived):
     monkeypatch.setitem(sys.modules, "numba", None)
     monkeypatch.setattr(faults, "_warned", set())
     assert_same(*toys.pair(noise=0.01, **WIDE), **toys.prompts(), **SAMPLED)

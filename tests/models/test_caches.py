@@ -11,19 +11,18 @@ from .. import families, toys
 from ..oracle import CACHE, GREEDY, REWINDS_EVERY_CACHE, SAMPLED, assert_same, both_modes, plain, speculative
 
 
-def rewinds(kind):
-    return REWINDS_EVERY_CACHE or kind not in ("mamba", "qwen3_5_text")
+def fallback_of(kind):
+    return None if REWINDS_EVERY_CACHE or kind not in ("mamba", "qwen3_5_text") else "target"
 
 
 @both_modes
 @pytest.mark.parametrize("kind", families.DECODERS)
 def test_each_kind_of_cache_in_a_padded_batch(kind, mode):
     target = families.decoder(kind)
-    stats = assert_same(target, toys.perturbed(target, 0.02), gains=rewinds(kind), **toys.prompts(3, 9), **mode)
-    assert rewinds(kind) or "target" in stats.fallback
+    assert_same(target, toys.perturbed(target, 0.02), fallback=fallback_of(kind), **toys.prompts(3, 9), **mode)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in families.DECODERS if rewinds(kind)])
+@pytest.mark.parametrize("kind", [kind for kind in families.DECODERS if not fallback_of(kind)])
 def test_a_draft_cache_is_rewound_correctly(kind):
     """A perfect draft is only rejected because of a processor that it cannot see, and must be perfect again after."""
 
@@ -37,22 +36,22 @@ def test_a_draft_cache_is_rewound_correctly(kind):
 
 
 @pytest.mark.parametrize(
-    ("setting", "gains"),
+    ("setting", "fallback"),
     [
-        (dict(cache_implementation="static"), REWINDS_EVERY_CACHE),
-        (dict(use_cache=False), True),
-        (dict(prefill_chunk_size=3), True),
+        (dict(cache_implementation="static"), None if REWINDS_EVERY_CACHE else "cannot be rewound"),
+        (dict(use_cache=False), None),
+        (dict(prefill_chunk_size=3), None),
     ],
     ids=["static", "none", "chunked"],
 )
-def test_cache_settings(setting, gains):
-    assert_same(*toys.pair(noise=0.02), gains=gains, **setting, **toys.prompts(4, 8), **SAMPLED)
+def test_cache_settings(setting, fallback):
+    assert_same(*toys.pair(noise=0.02), fallback=fallback, **setting, **toys.prompts(4, 8), **SAMPLED)
 
 
 def test_a_static_sliding_cache_decodes_plainly():
     target = families.decoder("mistral")
     with pytest.warns(UserWarning, match="cannot be rewound"):
-        assert_same(target, target, gains=False, cache_implementation="static", **toys.prompts(), **SAMPLED)
+        assert_same(target, target, fallback="rewound", cache_implementation="static", **toys.prompts(), **SAMPLED)
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral", "lfm2", "qwen3_5_text"])
@@ -64,7 +63,10 @@ def test_a_cache_serves_chat_turns_with_and_without_a_draft(kind):
         kwargs = dict(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=9, **SAMPLED)
         expected = plain(target, turn, **{CACHE: theirs}, **kwargs)
         kwargs[CACHE] = ours
-        actual = plain(target, turn, **kwargs) if turn == 2 else speculative(target, draft, turn, **kwargs)
+        if turn == 2:
+            actual = plain(target, turn, **kwargs)
+        else:
+            actual = speculative(target, draft, turn, fallback=fallback_of(kind), **kwargs)
         assert torch.equal(actual, expected)
         for mine, other in zip(ours.layers, theirs.layers, strict=True):
             for name in ("keys", "values", "conv_states", "recurrent_states", "record_past"):

@@ -23,22 +23,23 @@ def test_learned_positions_run_out_at_the_same_token(prompt):
 
 
 LONG = dict(rope_type="longrope", short_factor=[1.0] * 4, long_factor=[4.0] * 4, original_max_position_embeddings=16)
+PHI3 = None if REWINDS_EVERY_CACHE else "dropped its cache"  # as it does in older releases
 
 
 @pytest.mark.parametrize("prompt", range(5, 10))
 @pytest.mark.parametrize(
-    ("kind", "settings"),
+    ("kind", "settings", "fallback"),
     [
-        ("llama", dict(max_position_embeddings=16, rope_parameters=dict(rope_type="dynamic", factor=4.0))),
-        ("llama", dict(max_position_embeddings=64, rope_parameters=LONG)),
-        ("phi3", dict(max_position_embeddings=64, original_max_position_embeddings=16, rope_parameters=LONG)),
+        ("llama", dict(max_position_embeddings=16, rope_parameters=dict(rope_type="dynamic", factor=4.0)), "dynamic"),
+        ("llama", dict(max_position_embeddings=64, rope_parameters=LONG), None),
+        ("phi3", dict(max_position_embeddings=64, original_max_position_embeddings=16, rope_parameters=LONG), PHI3),
     ],
     ids=["dynamic", "long", "phi3"],
 )
-def test_position_encodings_that_switch(kind, settings, prompt):
+def test_position_encodings_that_switch(kind, settings, fallback, prompt):
     kwargs = dict(return_dict_in_generate=True, output_logits=True, **toys.prompts(prompt), **GREEDY)
     expected = plain(toys.causal_lm(kind, **settings), **kwargs)
-    actual = speculative(*toys.pair(kind, noise=0, **settings), **kwargs)
+    actual = speculative(*toys.pair(kind, noise=0, **settings), fallback=fallback, **kwargs)
     torch.testing.assert_close(actual.logits, expected.logits, atol=1e-3, rtol=1e-3)
     assert actual.speculative_stats.accepted
 
@@ -46,8 +47,8 @@ def test_position_encodings_that_switch(kind, settings, prompt):
 def test_a_target_that_looks_ahead_is_found_out_and_warned_of_once(recwarn):
     target, draft = toys.pair()
     target.model.norm.register_forward_hook(lambda _, __, states: states + states.mean(1, keepdim=True))
-    stats = assert_same(target, draft, gains=False, **toys.prompts(), **SAMPLED)
-    assert "several tokens in one pass" in stats.fallback and not stats.drafted
+    stats = assert_same(target, draft, fallback="several tokens in one pass", **toys.prompts(), **SAMPLED)
+    assert not stats.drafted
     assert [stats.fallback in str(warning.message) for warning in recwarn].count(True) == 1
 
 
@@ -59,19 +60,19 @@ def test_a_target_with_state_that_a_rewind_misses_is_found_out():
 
     target, draft = toys.pair()
     target.register_forward_hook(favour_the_count_of_tokens_read, with_kwargs=True)
-    assert "is rewound" in assert_same(target, draft, gains=False, **toys.prompts(), **SAMPLED).fallback
+    assert_same(target, draft, fallback="is rewound", **toys.prompts(), **SAMPLED)
 
 
 def test_a_target_with_dropout_switched_on_decodes_plainly():
     target, draft = toys.pair("gpt2")
-    assert "training mode" in assert_same(target.train(), draft, gains=False, **toys.prompts(), **SAMPLED).fallback
+    assert_same(target.train(), draft, fallback="training mode", **toys.prompts(), **SAMPLED)
 
 
 def test_a_target_that_yields_nan_behaves_as_in_plain_generate():
     target, draft = toys.pair(noise=0)
     fourth = plain(target, **toys.prompts(), **GREEDY)[0, 10]
     target.get_input_embeddings().weight.data[fourth] = torch.nan
-    assert_same(target, draft, gains=False, **toys.prompts(), **GREEDY)
+    assert_same(target, draft, fallback="NaN", **toys.prompts(), **GREEDY)
     tapes = Tape(), Tape()
     with pytest.raises(RuntimeError, match="probability tensor"):
         plain(target, streamer=tapes[0], do_sample=True, top_k=1, **toys.prompts())
@@ -90,8 +91,8 @@ def test_nan_from_a_rejected_draft_token_does_not_reach_the_output(setting, mode
         lambda _, __, logits: logits.index_fill(2, torch.tensor([bad]), 99.0) if next(steps) % 4 == 3 else logits
     )
     ban = [lambda ids, scores: scores.index_fill(1, torch.tensor([bad]), -torch.inf)]
-    assert_same(target, draft, gains=False, logits_processor=ban, **setting, **toys.prompts(), **mode)
-    assert hf_specsample.last_stats(target).fallback
+    fallback = "NaN" if REWINDS_EVERY_CACHE or not setting else "cannot be rewound"
+    assert_same(target, draft, fallback=fallback, logits_processor=ban, **setting, **toys.prompts(), **mode)
 
 
 @pytest.mark.parametrize(
@@ -121,4 +122,4 @@ def test_a_stretched_dynamic_rope_is_left_as_it_is(drafts):
 
 
 def test_logits_kept_by_position():
-    assert_same(*toys.pair(), gains=False, logits_to_keep=torch.tensor([-1]), **toys.prompts(), **SAMPLED)
+    assert_same(*toys.pair(), fallback="logits_to_keep", logits_to_keep=torch.tensor([-1]), **toys.prompts(), **SAMPLED)

@@ -30,7 +30,7 @@ def test_vocabularies_padded_either_way(rows, mode):
 def test_a_draft_with_a_shorter_context_keeps_drafting(prompt):
     target, draft = toys.causal_lm("gpt2"), toys.causal_lm("gpt2", max_position_embeddings=12)
     stats = assert_same(target, draft, gains=False, max_new_tokens=40, **toys.prompts(2, prompt), **SAMPLED)
-    assert stats.fallback is None and stats.drafted > 150
+    assert stats.drafted > 150
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
@@ -47,12 +47,12 @@ def test_a_draft_in_training_mode_drafts_without_dropout_and_stays_in_it():
 
 @pytest.mark.parametrize("rule", ["rejection", "block", "coupled"])
 @pytest.mark.parametrize("fault", [lambda logits: logits * torch.nan, lambda logits: 1 / 0], ids=["nan", "raises"])
-def test_a_broken_draft_warns_and_the_call_carries_on(fault, rule):
+def test_a_broken_draft_warns_and_the_call_carries_on(fault, rule, survived):
     target, draft = toys.pair()
     draft.lm_head.register_forward_hook(lambda _, __, logits: fault(logits))
     config = dict(draft_length=3, verification=rule)
     with pytest.warns(UserWarning, match="the draft"):
-        assert_same(target, draft, config=config, gains=False, do_sample=True, top_k=1, **toys.prompts())
+        assert_same(target, draft, config=config, fallback="the draft", do_sample=True, top_k=1, **toys.prompts())
 
 
 def test_a_drafts_own_generation_config_is_ignored_and_untouched():
@@ -104,7 +104,7 @@ def test_vision_language_targets():
     stats = assert_same(target, toys.perturbed(target, 0), num_return_sequences=2, **families.picture(), **SAMPLED)
     assert stats.acceptance_rate == 1
     stats = assert_same(target, narrowed(text, 90), gains=False, **families.picture(), **SAMPLED)
-    assert stats.fallback is None and stats.accepted
+    assert stats.accepted
 
 
 @pytest.mark.parametrize("with_ids", [False, True])
@@ -135,7 +135,7 @@ def test_a_vision_draft_says_when_its_context_runs_out():
     target, _ = families.llava()
     draft = toys.perturbed(target, 0)
     draft.config.text_config.max_position_embeddings = 16
-    assert "outgrown" in assert_same(target, draft, gains=False, **families.picture(), **SAMPLED).fallback
+    assert_same(target, draft, fallback="outgrown", **families.picture(), **SAMPLED)
 
 
 @pytest.mark.parametrize("make", [toys.causal_lm, families.t5])
@@ -152,7 +152,7 @@ def test_switched_adapters():
     toys.seeded(lambda: (target.add_adapter("other", families.lora(3)), target)[1])
     for name in ("default", "other"):
         target.set_adapter(name)
-        assert_same(target, base, gains=False, **toys.prompts(), **GREEDY)
+        assert assert_same(target, base, gains=False, **toys.prompts(), **GREEDY).drafted
         texts.append(plain(target, **toys.prompts()))
     assert not torch.equal(*texts)
 

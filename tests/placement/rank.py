@@ -2,14 +2,11 @@
 
 import dataclasses
 import datetime
-import itertools
 import json
 import os
 import sys
-import time
 import warnings
 from pathlib import Path
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -18,6 +15,7 @@ from transformers.distributed import DistributedConfig
 
 import hf_specsample
 from tests import toys
+from tests.clocks import priced
 
 TOKENS = 12
 SAMPLED = dict(do_sample=True, top_k=20)
@@ -57,8 +55,8 @@ def run_cases(folder, rank):
         output = hf_specsample.generate(model, **kwargs)
         return dict(dataclasses.asdict(hf_specsample.last_stats(model)), tokens=output.tolist())
 
-    # Time passes only when it is read, and at another pace on each rank.
-    with mock.patch.object(time, "perf_counter", itertools.count(0, 0.001 + rank).__next__):
+    # Left to itself, the second rank would draft nothing.
+    with priced(step=0.05 + 5 * rank):
         results = {name: run(**kwargs, speculative_config=config) for name, (kwargs, config) in exact_cases().items()}
     for rule in ("rejection", "block"):
         results[rule] = run(**SAMPLED, speculative_config={"draft_length": 3, "verification": rule})

@@ -7,6 +7,7 @@ import torch
 
 import hf_specsample
 from tests import toys
+from tests.clocks import priced
 
 from .simulated import SimulatedCuda, place
 
@@ -58,7 +59,8 @@ def test_a_round_of_fixed_length_waits_for_the_device_once(cuda, options, sampli
 
 def test_a_tuned_length_adds_at_most_one_wait_for_each_draft_token(cuda):
     target, draft = map(place, toys.pair())
-    _, rounds = run(cuda, target, assistant_model=draft, **SAMPLED)
+    with priced():
+        _, rounds = run(cuda, target, assistant_model=draft, **SAMPLED)
     assert any(steps for _, steps in rounds)
     assert all(1 <= len(waits) <= 1 + steps for waits, steps in rounds), rounds
 

@@ -9,6 +9,7 @@ import transformers as tf
 
 import hf_specsample
 from tests import toys
+from tests.clocks import priced
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
 
@@ -28,14 +29,15 @@ def assert_same_as_plain(target, draft, config=COUPLED, lengths=(7, 4), **settin
     output = hf_specsample.generate(target, **prompts(*lengths), **SAMPLED, **drafting, **settings)
     stats = hf_specsample.last_stats(target)
     assert torch.equal(output, expected) and torch.equal(torch.cuda.get_rng_state(), state)
-    assert stats.fallback is None and (stats.accepted or config is None)
+    assert stats.fallback is None and stats.accepted
 
 
 @pytest.mark.parametrize("config", [COUPLED, None], ids=["fixed", "tuned"])
 @pytest.mark.parametrize("draft_device", ["cuda:0", "cpu"])
 def test_a_seed_gives_plain_text(config, draft_device):
     target, draft = toys.pair()
-    assert_same_as_plain(target.cuda(), draft.to(draft_device), config)
+    with priced():
+        assert_same_as_plain(target.cuda(), draft.to(draft_device), config)
 
 
 @pytest.mark.parametrize("elsewhere", ["cpu", "disk", 1])

@@ -58,7 +58,7 @@ def agreed(ranks, case):
 def test_all_ranks_write_what_plain_generate_writes_for_the_first_seed(ranks, case):
     result = agreed(ranks, case)
     assert result["tokens"] == plain(**exact_cases()[case][0])
-    assert result["fallback"] is None and (result["accepted"] or case == "tuned")
+    assert result["fallback"] is None and result["accepted"]
 
 
 @pytest.mark.parametrize("case", ["rejection", "block", "other lengths"])
