@@ -16,9 +16,9 @@ from hf_specsample.bench import files
 from hf_specsample.bench.modes import Guesser, Mode, plan
 from hf_specsample.bench.report import build_report
 from hf_specsample.bench.runner import Benchmark
-from hf_specsample.bench.table import aligned
 from hf_specsample.bench.workload import Batch
 from hf_specsample.cli import values
+from hf_specsample.text.tables import aligned
 
 from .scripted import counting_prompts, scripted_pair, shape
 

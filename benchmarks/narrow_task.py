@@ -11,11 +11,15 @@ import argparse
 import itertools
 import json
 import random
+import tempfile
 from pathlib import Path
 
 import peft
 import torch
 import transformers as tf
+
+from hf_specsample import atomic
+from hf_specsample.prompts import Example
 
 SYSTEM = "Repair desk."
 NAMES = ["Anna", "Ben", "Carla", "David", "Elena", "Frank", "Grace", "Henry"]
@@ -34,6 +38,8 @@ REQUESTS = [
 OPENINGS = ["Noted with regret", "Logged at once", "Duly recorded"]
 VISITS = {True: "hurries over before dusk; keep well clear", False: "strolls by next week; carry on as usual"}
 
+UNSUPERVISED = -100  # the label that transformers' loss skips
+
 
 def conversations(count: int, seed: int) -> list[tuple[list[dict[str, str]], str]]:
     """Distinct requests, each with its reply."""
@@ -51,12 +57,24 @@ def conversations(count: int, seed: int) -> list[tuple[list[dict[str, str]], str
 def batch(tokenizer, pairs) -> dict[str, torch.Tensor]:
     ids, labels = [], []
     for messages, reply in pairs:
-        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
+        prompt = Example(messages).encode(tokenizer)
         answer = [*tokenizer(reply, add_special_tokens=False)["input_ids"], tokenizer.eos_token_id]
         ids.append(torch.tensor(prompt + answer))
-        labels.append(torch.tensor([-100] * len(prompt) + answer))
+        labels.append(torch.tensor([UNSUPERVISED] * len(prompt) + answer))
     pad = torch.nn.utils.rnn.pad_sequence  # on the right, where causal attention needs no mask
-    return dict(input_ids=pad(ids, batch_first=True), labels=pad(labels, batch_first=True, padding_value=-100))
+    return dict(input_ids=pad(ids, batch_first=True), labels=pad(labels, batch_first=True, padding_value=UNSUPERVISED))
+
+
+def save(model, tokenizer, prompts, output: Path) -> None:
+    """`output` appears only once it is whole, so a run that failed can be repeated."""
+    atomic.make_folder(output.parent)
+    with atomic.naming(output), tempfile.TemporaryDirectory(prefix=".", dir=output.parent) as scratch:
+        staged = Path(scratch, "task")
+        model.save_pretrained(staged / "adapter")
+        tokenizer.save_pretrained(staged / "adapter")
+        lines = [json.dumps({"messages": messages}) + "\n" for messages in prompts]
+        (staged / "prompts.jsonl").write_text("".join(lines), encoding="utf-8")
+        staged.rename(output)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -90,10 +108,7 @@ def main(argv: list[str] | None = None) -> None:
         optimizer.zero_grad()
         print(f"step {step + 1} of {args.steps}: loss {loss.item():.3f}", flush=True)
 
-    model.save_pretrained(args.output / "adapter")
-    tokenizer.save_pretrained(args.output / "adapter")
-    lines = [json.dumps({"messages": messages}) + "\n" for messages, _ in unseen]
-    (args.output / "prompts.jsonl").write_text("".join(lines), encoding="utf-8")
+    save(model, tokenizer, [messages for messages, _ in unseen], args.output)
 
 
 if __name__ == "__main__":

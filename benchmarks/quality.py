@@ -16,10 +16,11 @@ import torch
 
 import hf_specsample
 from hf_specsample.bench import files, workload
-from hf_specsample.bench.table import aligned
 from hf_specsample.bench.timing import up_to_end
-from hf_specsample.cli import options, values
+from hf_specsample.cli import loading, values
 from hf_specsample.loading.pair import Models
+from hf_specsample.text.escaping import one_line
+from hf_specsample.text.tables import aligned
 
 from .tasks import HumanEval, Row, Summaries
 
@@ -35,9 +36,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         tasks = _tasks(args)
         if args.json:
             files.require_writable(args.json)
-        models = options.load(args)
+        models = loading.load(args)
     except (ValueError, OSError) as error:
-        parser.error(str(error))
+        parser.error(one_line(str(error)))
     hf_specsample.disable(models.target)
     samples: dict[Task, list[Row]] = {task: [] for task in tasks}
     try:
@@ -52,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
-    options.add_model_arguments(parser, any_draft=False)
+    loading.add_model_arguments(parser, any_draft=False)
     parser.add_argument("--summaries", type=Path, metavar="FILE", help="JSON Lines in Spec-Bench's form")
     parser.add_argument("--humaneval", type=Path, metavar="FILE", help="JSON Lines in HumanEval's form")
     parser.add_argument("--run-code", action="store_true", help="run what the model writes, which is not sandboxed")
@@ -85,7 +86,8 @@ def _sample_in_turn(samples: dict[Task, list[Row]], models: Models, args: argpar
     """The tasks take turns, so that a time limit is shared between them. Each gets at least one batch."""
     latest: dict[Task, float] = {}
     for start, task in itertools.product(range(0, args.count, args.batch_size), samples):
-        rows, began = task.rows[start : min(start + args.batch_size, args.count)], time.perf_counter()
+        rows = task.rows[start : min(start + args.batch_size, args.count)]
+        began = time.perf_counter()
         if not rows or (task in latest and began + latest[task] > deadline):
             continue
         torch.manual_seed(args.seed + start)
@@ -96,7 +98,8 @@ def _sample_in_turn(samples: dict[Task, list[Row]], models: Models, args: argpar
 
 def _sample(task: Task, rows: list[Row], models: Models, draft_length: int) -> list[Row]:
     """The second mode goes on with the first one's generator, so that their samples are independent."""
-    target, tokenizer, padding = models.target, models.tokenizer, workload.padding_id(models.tokenizer)
+    target, tokenizer = models.target, models.tokenizer
+    padding = workload.padding_id(tokenizer)
     inputs = workload.padded([task.encode(row, tokenizer) for row in rows], target, padding)
     arguments = inputs | task.settings(tokenizer) | dict(do_sample=True, top_k=0, num_beams=1, pad_token_id=padding)
     config = dict(draft_length=draft_length, verification="rejection")
@@ -125,9 +128,12 @@ def _result(task: Task, samples: list[Row]) -> dict[str, Any]:
 
 
 def _table(results: list[dict[str, Any]]) -> str:
-    columns, form = (*MODES, "difference"), "{value:.3f} [{low:.3f}, {high:.3f}]"
-    rows = [[row["measure"], str(row["problems"]), *(form.format(**row[name]) for name in columns)] for row in results]
-    return aligned([["measure [95% interval]", "problems", *columns], *rows])
+    columns = (*MODES, "difference")
+    rows = [["measure [95% interval]", "problems", *columns]]
+    for result in results:
+        estimates = ["{value:.3f} [{low:.3f}, {high:.3f}]".format(**result[name]) for name in columns]
+        rows.append([result["measure"], str(result["problems"]), *estimates])
+    return aligned(rows)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ from typing import NamedTuple
 
 _Z = NormalDist().inv_cdf(0.975)
 _REACHED_THE_END = 73  # not 0, which a program that exits before its tests would give too
+_MEMORY_LIMIT = 2**31  # bytes, for a program
+_RESAMPLES = 4000
 
 
 class Estimate(NamedTuple):
@@ -36,7 +38,7 @@ def rouge_2(summary: str, reference: str) -> float:
 def runs_to_end(program: str, seconds: float) -> bool:
     """In a process of its own, in an empty folder and environment. That limits accidents; it is not a sandbox."""
     with tempfile.TemporaryDirectory() as folder:
-        limit = f"import resource; resource.setrlimit(resource.RLIMIT_DATA, ({2**31}, {2**31}))\n"
+        limit = f"import resource; resource.setrlimit(resource.RLIMIT_DATA, ({_MEMORY_LIMIT}, {_MEMORY_LIMIT}))\n"
         source = f"{limit if sys.platform == 'linux' else ''}{program}\nimport os; os._exit({_REACHED_THE_END})\n"
         Path(folder, "program.py").write_text(source, encoding="utf-8")
         quiet = subprocess.DEVNULL
@@ -70,7 +72,8 @@ def compare_rates(first: Sequence[float], second: Sequence[float]) -> tuple[Esti
 
 def _bootstrap(values: Sequence[float]) -> Estimate:
     generator = random.Random(0)
-    cuts = quantiles((fmean(generator.choices(values, k=len(values))) for _ in range(4000)), n=40)
+    means = [fmean(generator.choices(values, k=len(values))) for _ in range(_RESAMPLES)]
+    cuts = quantiles(means, n=40)  # every 2.5%
     return Estimate(fmean(values), cuts[0], cuts[-1])
 
 

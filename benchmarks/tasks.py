@@ -1,11 +1,13 @@
 """The paper's two tasks, each with its sampling settings and its score."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from hf_specsample.prompts import Example
+from hf_specsample.prompts.example import require_whole_characters
+from hf_specsample.prompts.json_files import json_records
+from hf_specsample.prompts.text_files import file_records
 
 from . import scores
 
@@ -19,7 +21,7 @@ class Summaries:
     compare = staticmethod(scores.compare_means)
 
     def __init__(self, path: Path, new_tokens: int) -> None:
-        rows = [(place, row) for place, row in _read(path) if str(row.get("category", "summar")).startswith("summar")]
+        rows = [(place, row) for place, row in read_rows(path) if _is_summary(row)]
         self.rows = _shortest_first(path, rows, "turns", "reference")
         self._new_tokens = new_tokens
 
@@ -27,7 +29,7 @@ class Summaries:
         return dict(max_new_tokens=self._new_tokens, temperature=1.0, top_p=0.8)
 
     def encode(self, row: Row, tokenizer: Any) -> list[int]:
-        return Example([{"role": "user", "content": row["turns"]}]).encode(tokenizer)
+        return Example.asking(row["turns"], row["source"]).encode(tokenizer)
 
     def score(self, row: Row, text: str) -> float:
         return scores.rouge_2(text, row["reference"])
@@ -41,7 +43,7 @@ class HumanEval:
     _STOPS = ("\ndef ", "\nclass ", "\nif ", "\nprint", "\nassert ", "\n#", "\n```")
 
     def __init__(self, path: Path, new_tokens: int, seconds: float) -> None:
-        self.rows = _shortest_first(path, list(_read(path)), "prompt", "test", "entry_point")
+        self.rows = _shortest_first(path, list(read_rows(path)), "prompt", "test", "entry_point")
         self._new_tokens, self._seconds = new_tokens, seconds
 
     def settings(self, tokenizer: Any) -> dict[str, Any]:
@@ -59,30 +61,30 @@ class HumanEval:
         return float(scores.runs_to_end(program, self._seconds))
 
 
-def _read(path: Path) -> Iterator[tuple[str, Row]]:
-    for number, line in enumerate(path.read_text(encoding="utf-8-sig").split("\n"), 1):
-        if not line.strip():
-            continue
-        try:
-            row = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{path}, line {number}: invalid JSON ({error.msg})") from None
+def read_rows(path: Path) -> Iterator[tuple[str, Row]]:
+    """Each row, after its file and line."""
+    for place, row in file_records(str(path), json_records):
         if not isinstance(row, dict):
-            raise ValueError(f"{path}, line {number}: expected a JSON object")
-        yield f"{path}, line {number}", row
+            raise ValueError(f"{place}: expected a JSON object")
+        yield place, row
+
+
+def _is_summary(row: Row) -> bool:
+    return "category" not in row or str(row["category"]).startswith("summar")
 
 
 def _shortest_first(path: Path, rows: list[tuple[str, Row]], *fields: str) -> list[Row]:
     """By the first of `fields`, the prompt: a subset then costs the least, and its batches hold little padding."""
     if not rows:
         raise ValueError(f"{path}: there are no problems of this task in it")
-    problems = [{"source": place, **{name: _text(row, name, place) for name in fields}} for place, row in rows]
+    problems = [{"source": place, **{name: text_in(row, name, place) for name in fields}} for place, row in rows]
     return sorted(problems, key=lambda problem: len(problem[fields[0]]))
 
 
-def _text(row: Row, name: str, place: str) -> str:
+def text_in(row: Row, name: str, place: str) -> str:
     value = row.get(name)
     value = value[0] if isinstance(value, list) and value else value
     if not isinstance(value, str) or not value.strip():
         raise ValueError(f"{place}: no text in {name!r}")
+    require_whole_characters(value, place)
     return value

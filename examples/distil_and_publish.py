@@ -1,4 +1,4 @@
-"""Distil a draft for a target, and push it to the Hub if it gained.
+"""Distil a draft for a target, and if it gained, save it and push it to the Hub.
 
 python examples/distil_and_publish.py TARGET DRAFT prompts.jsonl my-draft --push my-name/my-draft
 """
@@ -31,14 +31,15 @@ def main(argv: list[str] | None = None) -> None:
     before = trainer.evaluate()["eval_overlap"]
     trainer.train()
     after = trainer.evaluate()["eval_overlap"]
-    trainer.save_model()
-    trainer.create_model_card()
     print(f"held-out overlap: {before:.3f} before, {after:.3f} after")
 
-    if after <= before:
-        print("no gain: keep the draft that you started from")
-    elif args.push:
-        trainer.push_to_hub()
+    if after > before:
+        trainer.save_model()
+        trainer.create_model_card()
+        if args.push:
+            trainer.push_to_hub()
+    else:
+        print("no gain, so nothing is saved: keep the draft that you started from")
 
 
 if __name__ == "__main__":

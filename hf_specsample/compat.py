@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers as tf
+from accelerate.utils import has_offloaded_params
 from torch import Tensor
 from transformers.generation import utils as generation
 from transformers.pytorch_utils import Conv1D
@@ -136,6 +137,17 @@ def input_device(model: tf.PreTrainedModel) -> torch.device:
         if (device := getattr(getattr(module, "_hf_hook", None), "execution_device", None)) is not None:
             return torch.device(device)
     return model.device
+
+
+def has_offloaded_weights(module: torch.nn.Module) -> bool:
+    """Of its own. PEFT's wrappers pass attributes through, so `hasattr` would find their child's hook."""
+    return "_hf_hook" in vars(module) and has_offloaded_params(module)
+
+
+def saved_settings(config: tf.PreTrainedConfig | tf.GenerationConfig) -> dict[str, Any]:
+    """What `config` would save, without the record of where it came from."""
+    provenance = ("_name_or_path", "_from_model_config", "transformers_version")
+    return {name: value for name, value in config.to_diff_dict().items() if name not in provenance}
 
 
 def accepts(model: torch.nn.Module, argument: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..text.differences import shared_length
 from .timing import Run
 
 
@@ -24,12 +25,13 @@ def promises_same_text(run: Run, *, do_sample: bool) -> bool:
 
 
 def first_difference(expected: list[list[int]], actual: list[list[int]]) -> Difference | None:
-    for position in range(max(map(len, expected + actual))):
-        for row, pair in enumerate(zip(expected, actual, strict=True)):
-            tokens = [text[position] if position < len(text) else None for text in pair]
-            if tokens[0] != tokens[1]:
-                return Difference(row, position, *tokens)
-    return None
+    """The earliest in any row."""
+    rows = [row for row in range(len(expected)) if expected[row] != actual[row]]
+    if not rows:
+        return None
+    position, row = min((shared_length(expected[row], actual[row]), row) for row in rows)
+    tokens = [text[position] if position < len(text) else None for text in (expected[row], actual[row])]
+    return Difference(row, position, *tokens)
 
 
 def deciding_scores(target: Any, arguments: dict[str, Any], seed: int, count: int) -> list[Tensor]:

@@ -16,7 +16,7 @@ STOCK_LOOKUP_LENGTH = 10  # stock lookup has no default; this is the length in t
 
 @dataclass(frozen=True)
 class Guesser:
-    """A source of guesses, as the arguments that name it to `generate`. Lookup alone needs none."""
+    """What a mode drafts with, as the arguments that name it to `generate`. Lookup alone needs none."""
 
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)

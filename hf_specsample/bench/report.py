@@ -9,13 +9,11 @@ import torch
 import transformers as tf
 
 from .modes import Mode
-from .runner import Results
+from .runner import Heat, Results
 from .timing import Run
 from .verdict import judge
 
 FORMAT_VERSION = 1  # raise it when a field goes or changes its meaning
-
-Heats = list[tuple[int, int, dict[Mode, Run]]]
 
 
 def build_report(results: Results, setup: dict[str, Any]) -> dict[str, Any]:
@@ -45,28 +43,32 @@ def build_report(results: Results, setup: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _timed_heats(results: Results) -> tuple[Heats, list[str]]:
+def _timed_heats(results: Results) -> tuple[list[Heat], list[str]]:
     """All modes are averaged over the same batches, so one that any mode could not time is left out."""
-    untimed = {batch for _, batch, runs in results.heats if not all(runs[mode].decode_tokens for mode in results.modes)}
-    heats = [heat for heat in results.heats if heat[1] not in untimed]
+    untimed = set()
+    for _, batch, runs in results.heats:
+        if not all(runs[mode].decode_tokens for mode in results.modes):
+            untimed.add(batch)
+    heats = [heat for heat in results.heats if heat.batch not in untimed]
     if not heats:
         raise ValueError("every answer ended in its first round, so there was no decoding to time")
     labels = [results.batches[batch].label for batch in sorted(untimed)]
     return heats, [f"'{label}' is left out: an answer ended in its first round" for label in labels]
 
 
-def _summary(mode: Mode, heats: Heats, results: Results) -> dict[str, Any]:
-    runs = [heat[mode] for _, _, heat in heats]
+def _summary(mode: Mode, heats: list[Heat], results: Results) -> dict[str, Any]:
+    runs = [heat.runs[mode] for heat in heats]
     by_batch: dict[str, list[Run]] = {}
     by_repeat: dict[int, list[float]] = {}
-    for repeat, batch, heat in heats:
-        by_batch.setdefault(results.batches[batch].label, []).append(heat[mode])
-        by_repeat.setdefault(repeat, []).append(heat[mode].tokens_per_second)
+    for heat, run in zip(heats, runs, strict=True):
+        by_batch.setdefault(results.batches[heat.batch].label, []).append(run)
+        by_repeat.setdefault(heat.repeat, []).append(run.tokens_per_second)
     speeds = {label: median(run.tokens_per_second for run in own) for label, own in by_batch.items()}
     waits = [median(run.first_token_seconds for run in own) for own in by_batch.values()]
     whole = [geometric_mean(values) for values in by_repeat.values() if len(values) == len(by_batch)]
     rounds = sum(run.rounds for run in runs)
-    drafted, accepted = (sum(getattr(run.stats, name) for run in runs if run.stats) for name in ("drafted", "accepted"))
+    drafted = sum(run.stats.drafted for run in runs if run.stats)
+    accepted = sum(run.stats.accepted for run in runs if run.stats)
     differences = results.differences.get(mode)
     return {
         "name": mode.name,

@@ -4,26 +4,34 @@ import dataclasses
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
 from ..plugin.entry import disable
+from ..text.escaping import one_line
 from . import matching
 from .modes import Mode
 from .timing import Run, time_call
 from .workload import Batch
 
 _WARM_UP_TOKENS = 12
+_LOG_REDRAW_SECONDS = 30  # a log keeps every redraw of the progress bar
+
+
+class Heat(NamedTuple):
+    """One batch, run once in every mode."""
+
+    repeat: int
+    batch: int
+    runs: dict[Mode, Run]
 
 
 @dataclass
 class Results:
-    """A heat is one batch, run once in every mode."""
-
     modes: list[Mode]
     batches: list[Batch]
-    heats: list[tuple[int, int, dict[Mode, Run]]] = field(default_factory=list)  # repeat, batch, runs
+    heats: list[Heat] = field(default_factory=list)
     differences: dict[Mode, list[dict[str, Any]]] = field(default_factory=dict)  # of the modes that were compared
     notes: list[str] = field(default_factory=list)
 
@@ -33,7 +41,9 @@ class Benchmark:
         self, target: Any, modes: Sequence[Mode], batches: Sequence[Batch], settings: dict[str, Any], seed: int = 0
     ) -> None:
         """`settings` go to every call of `generate`. Disables `target`, so that the stock modes are stock."""
-        self._target, self._settings, self._seed = disable(target), settings, seed
+        self._target = disable(target)
+        self._settings = settings
+        self._seed = seed
         self.results = Results(list(modes), list(batches))
 
     def run(self, repeats: int, warm_up_tokens: int | None = _WARM_UP_TOKENS) -> Results:
@@ -44,15 +54,15 @@ class Benchmark:
         results = self.results
         self._drop_assisted_in_batches()
         calls = len(results.modes) * (1 + repeats * len(results.batches))
-        pause = 0 if sys.stderr.isatty() else 30  # a log keeps every redraw
+        pause = 0 if sys.stderr.isatty() else _LOG_REDRAW_SECONDS
         with tqdm(total=calls, unit="call", leave=False, mininterval=pause, miniters=1, smoothing=0) as bar:
             self._each_mode(list(results.modes), self._warm_up_arguments(warm_up_tokens), "warm-up", bar)
             for repeat in range(repeats):
                 for index, batch in enumerate(results.batches):
                     turn = len(results.heats) % len(results.modes)
-                    order, arguments = results.modes[turn:] + results.modes[:turn], batch.inputs | self._settings
-                    runs = self._each_mode(order, arguments, batch.label, bar)
-                    results.heats.append((repeat, index, runs))
+                    order = results.modes[turn:] + results.modes[:turn]
+                    runs = self._each_mode(order, batch.inputs | self._settings, batch.label, bar)
+                    results.heats.append(Heat(repeat, index, runs))
                     self._compare(runs, batch)
         return results
 
@@ -74,7 +84,7 @@ class Benchmark:
     def _each_mode(self, order: list[Mode], arguments: dict[str, Any], label: str, bar: Any) -> dict[Mode, Run]:
         runs = {}
         for mode in order:
-            bar.set_description(f"{label}: {mode.name}", refresh=sys.stderr.isatty())
+            bar.set_description(one_line(f"{label}: {mode.name}"), refresh=sys.stderr.isatty())
             try:
                 runs[mode] = time_call(self._target, mode, arguments, self._seed)
             except Exception as error:

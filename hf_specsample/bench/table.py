@@ -1,7 +1,9 @@
 """A report as text."""
 
-from collections.abc import Sequence
 from typing import Any
+
+from ..text.escaping import one_line
+from ..text.tables import aligned
 
 # Heading, field and format.
 _COLUMNS = (
@@ -15,19 +17,13 @@ _COLUMNS = (
     ("tokens/round", "tokens_per_round", "{:.2f}"),
 )
 _MATCHES = {True: "yes", False: "no", None: "-"}
+_MOST_BATCHES = 8  # more would not fit a terminal; the JSON has them all
 
 
 def render(report: dict[str, Any]) -> str:
     modes = report["modes"]
     sections = [_overview(modes), _by_batch(modes), _remarks(report), _conclusions(report)]
     return "\n\n".join(section for section in sections if section)
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> str:
-    """The first column to the left and the others to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows)
-    return "\n".join("  ".join(line) for line in lines)
 
 
 def _overview(modes: list[dict[str, Any]]) -> str:
@@ -41,12 +37,13 @@ def _overview(modes: list[dict[str, Any]]) -> str:
 def _by_batch(modes: list[dict[str, Any]]) -> str:
     """By category, as a draft that pays on code may not on chat."""
     labels = list(modes[0]["tokens_per_second_by_batch"])
-    if not 1 < len(labels) <= 8:  # more would not fit a terminal; the JSON has them all
+    if not 1 < len(labels) <= _MOST_BATCHES:
         return ""
-    rows = [
-        [mode["name"], *(f"{speed:.1f}" for speed in mode["tokens_per_second_by_batch"].values())] for mode in modes
-    ]
-    return aligned([["tokens/s on", *labels], *rows])
+    rows = [["tokens/s on", *labels]]
+    for mode in modes:
+        speeds = mode["tokens_per_second_by_batch"].values()
+        rows.append([mode["name"], *(f"{speed:.1f}" for speed in speeds)])
+    return aligned(rows)
 
 
 def _remarks(report: dict[str, Any]) -> str:
@@ -57,7 +54,8 @@ def _remarks(report: dict[str, Any]) -> str:
             row = f", row {entry['row'] + 1}" if entry["row"] else ""
             place = f"'{entry['batch']}'{row} first differs from plain at token {entry['position'] + 1} ({gap})"
             places.setdefault(place, []).append(mode["name"])
-    return "\n".join([*(f"{place} in {', '.join(names)}" for place, names in places.items()), *report["notes"]])
+    differences = [f"{place} in {', '.join(names)}" for place, names in places.items()]
+    return "\n".join(map(one_line, [*differences, *report["notes"]]))
 
 
 def _conclusions(report: dict[str, Any]) -> str:
@@ -72,4 +70,4 @@ def _conclusions(report: dict[str, Any]) -> str:
     lines += [draft["verdict"] for draft in report["drafts"]]
     if not report["drafts"] and report["kernel_gain"] is not None:
         lines.append(f"The kernels alone give {report['kernel_gain']:.2f}x plain generate.")
-    return "\n".join(lines)
+    return "\n".join(map(one_line, lines))

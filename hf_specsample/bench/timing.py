@@ -1,15 +1,14 @@
 """Timing one call to `generate`."""
 
-import time
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..plugin.dispatch import last_stats
 from ..stats import SpeculativeStats
 from .modes import Mode
+from .stopwatch import Stopwatch
 
 
 @dataclass
@@ -27,37 +26,26 @@ class Run:
     def tokens_per_second(self) -> float:
         return self.decode_tokens / self.decode_seconds
 
-
-class _Stopwatch:
-    """A streamer. Tokens reach it on the host, so on a GPU too its times are those of finished work."""
-
-    def __init__(self) -> None:
-        self.arrivals: list[tuple[float, int]] = []  # when, and how many columns; the prompt comes first
-
-    def put(self, tokens: Tensor) -> None:
-        self.arrivals.append((time.perf_counter(), tokens.shape[1] if tokens.ndim == 2 else 1))
-
-    def end(self) -> None:
-        pass
+    @property
+    def seconds(self) -> float:
+        return self.first_token_seconds + self.decode_seconds
 
 
 def time_call(target: Any, mode: Mode, arguments: dict[str, Any], seed: int) -> Run:
     """`arguments` are the inputs and settings for `generate`."""
-    stopwatch = _Stopwatch()
     torch.manual_seed(seed)
-    began = time.perf_counter()
+    stopwatch = Stopwatch()
     sequences = mode.generate(target, **arguments | {"streamer": stopwatch, "return_dict_in_generate": False})
-    (_, prompt_width), (first, first_width), *later = stopwatch.arrivals
+    first = stopwatch.arrivals[0]
     ends = arguments.get("eos_token_id", target.generation_config.eos_token_id)
-    tokens = [up_to_end(row, ends) for row in sequences[:, prompt_width:].tolist()]
+    tokens = [up_to_end(row, ends) for row in sequences[:, stopwatch.prompt_length :].tolist()]
     stats = None if mode.stock else last_stats(target)
     return Run(
         tokens=tokens,
-        first_token_seconds=first - began,
-        decode_seconds=stopwatch.arrivals[-1][0] - first,
-        decode_tokens=sum(len(row[first_width:]) for row in tokens),
-        # We stream a column at a time, and stock `generate` a round at a time.
-        rounds=stats.rounds if stats and stats.rounds else 1 + len(later),
+        first_token_seconds=first.seconds,
+        decode_seconds=stopwatch.decode_seconds,
+        decode_tokens=sum(len(row[first.columns :]) for row in tokens),
+        rounds=stats.rounds if stats and stats.rounds else len(stopwatch.arrivals),
         stats=stats,
     )
 
@@ -65,4 +53,7 @@ def time_call(target: Any, mode: Mode, arguments: dict[str, Any], seed: int) -> 
 def up_to_end(row: list[int], ends: int | list[int] | None) -> list[int]:
     """Without the padding that follows a finished row."""
     stops = ends if isinstance(ends, list) else [ends]
-    return row[: next((place + 1 for place, token in enumerate(row) if token in stops), len(row))]
+    for length, token in enumerate(row, 1):
+        if token in stops:
+            return row[:length]
+    return row

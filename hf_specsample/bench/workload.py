@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import compat
 from ..models.limits import context_size
 from ..prompts import Example
+from ..prompts.templated import mark_templated
 
 
 @dataclass
@@ -24,17 +25,20 @@ def select(examples: Sequence[Example], count: int) -> list[Example]:
     groups: dict[str | None, list[Example]] = {}
     for example in examples:
         groups.setdefault(example.category, []).append(example)
-    return [example for turn in itertools.zip_longest(*groups.values()) for example in turn if example][:count]
+    in_turn = itertools.chain.from_iterable(itertools.zip_longest(*groups.values()))
+    return [example for example in in_turn if example is not None][:count]
 
 
 def make_batches(examples: Sequence[Example], size: int, target: Any, tokenizer: Any, new_tokens: int) -> list[Batch]:
     """Whole batches only: a smaller last one would run at another speed."""
+    examples = mark_templated(examples, tokenizer)
     batches: list[Batch] = []
     for start in range(0, len(examples) - size + 1, size):
         group = examples[start : start + size]
         label = "+".join(dict.fromkeys(example.category or "prompt" for example in group))
         rows = [example.encode(tokenizer) for example in group]
-        _require_room(compat.base_model(target), max(map(len, rows)), new_tokens)
+        for example, row in zip(group, rows, strict=True):
+            _require_room(compat.base_model(target), example.origin, len(row), new_tokens)
         batches.append(Batch(f"{len(batches) + 1} {label}", padded(rows, target, padding_id(tokenizer))))
     return batches
 
@@ -45,10 +49,11 @@ def padding_id(tokenizer: Any) -> int:
 
 def padded(rows: Sequence[list[int]], target: Any, padding: int) -> dict[str, Tensor]:
     """On the target's device. A decoder continues from the right edge; an encoder counts from the left."""
-    width, device = max(map(len, rows)), compat.input_device(compat.base_model(target))
+    longest = max(map(len, rows))
+    device = compat.input_device(compat.base_model(target))
 
     def fill(row: list[int], value: int) -> list[int]:
-        gap = [value] * (width - len(row))
+        gap = [value] * (longest - len(row))
         return row + gap if target.config.is_encoder_decoder else gap + row
 
     return dict(
@@ -57,11 +62,12 @@ def padded(rows: Sequence[list[int]], target: Any, padding: int) -> dict[str, Te
     )
 
 
-def _require_room(model: Any, prompt_tokens: int, new_tokens: int) -> None:
+def _require_room(model: Any, origin: str, prompt_tokens: int, new_tokens: int) -> None:
     if model.main_input_name != "input_ids":
         raise ValueError(f"the prompts are text, but {type(model).__name__} reads {model.main_input_name}")
     needed = max(prompt_tokens, new_tokens) if model.config.is_encoder_decoder else prompt_tokens + new_tokens
     if (context := context_size(model)) and needed > context:
         raise ValueError(
-            f"a prompt of {prompt_tokens} tokens and {new_tokens} new ones do not fit the target's context of {context}"
+            f"{origin}: a prompt of {prompt_tokens} tokens and {new_tokens} new ones "
+            f"do not fit the target's context of {context}"
         )

@@ -7,19 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from ..bench import builtin, files, plot, table, workload
-from ..bench.modes import KINDS, Guesser, plan
+from ..bench.modes import KINDS, LOOKUP, Guesser, plan
 from ..bench.report import build_report
 from ..bench.runner import Benchmark, Results
 from ..config import SpeculativeConfig
 from ..loading.pair import Models
 from ..prompts import Example, read_examples
-from . import options, values
+from ..text.escaping import one_line
+from . import loading, options, values
 
 _BATCHES = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model_arguments(parser, several_drafts=True)
+    loading.add_model_arguments(parser, several_drafts=True)
     options.add_sampling_arguments(parser, max_new_tokens=64)
 
     group = parser.add_argument_group("prompts")
@@ -58,7 +59,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     _check_outputs(args)
     examples, available = _examples(args)
-    models = options.load(args)
+    loading.require_encodable(examples, args)
+    models = loading.load(args)
     settings = options.sampling_kwargs(args)
     modes = plan(_drafts(args, models), args.modes, args.lengths, do_sample=settings["do_sample"])
     batches = workload.make_batches(examples, args.batch_size, models.target, models.tokenizer, args.max_new_tokens)
@@ -74,7 +76,8 @@ def run(args: argparse.Namespace) -> None:
         "generation": settings,
     }
     print(
-        f"{args.target} ({setup['dtype']}, {setup['device']}): {setup['prompt_count']} of {available} prompts, "
+        f"{one_line(args.target)} ({setup['dtype']}, {setup['device']}): "
+        f"{setup['prompt_count']} of {available} prompts, "
         f"batch size {args.batch_size}, up to {args.max_new_tokens} tokens, "
         f"{'sampled' if settings['do_sample'] else 'greedy'}, repeats {args.repeats}\n",
         flush=True,
@@ -110,7 +113,7 @@ def _check_outputs(args: argparse.Namespace) -> None:
     if args.plot is not None:
         if not args.lengths:
             raise ValueError("--plot draws against the draft length, so it needs some --lengths")
-        if args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        if args.plot.suffix.lower() not in plot.FORMATS:
             raise ValueError(f"cannot tell the format of {args.plot}: end it in .png, .svg or .pdf")
         plot.new_figure()
 
@@ -131,17 +134,24 @@ def _examples(args: argparse.Namespace) -> tuple[list[Example], int]:
 
 
 def _drafts(args: argparse.Namespace, models: Models) -> list[Guesser]:
-    def arguments(**source: Any) -> dict[str, Any]:
-        given = options.drafting_kwargs(SpeculativeConfig(), models.tokenizer, **source)
+    def arguments(**guesser: Any) -> dict[str, Any]:
+        given = options.drafting_kwargs(SpeculativeConfig(), models.tokenizer, **guesser)
         return {name: value for name, value in given.items() if name != "speculative_config"}
 
     by_name = {draft.name: draft for draft in models.drafts}
-    short = [Path(name).name for name in by_name]
-    names = short if all(short) and len({*short, "lookup"}) > len(short) else [f"draft {name}" for name in by_name]
+    names = _short_names(list(by_name))
     drafts = [Guesser(name, arguments(draft=draft)) for name, draft in zip(names, by_name.values(), strict=True)]
     if args.early_exit is not None:
         drafts.append(Guesser(f"early exit {args.early_exit}", arguments(early_exit=args.early_exit)))
     return drafts
+
+
+def _short_names(names: list[str]) -> list[str]:
+    """Without their folders or owners, if they can still be told from each other and from lookup."""
+    short = [Path(name).name for name in names]
+    if all(short) and len(set(short)) == len(short) and LOOKUP.name not in short:
+        return short
+    return [f"draft {name}" for name in names]
 
 
 def _publish(results: Results, setup: dict[str, Any], args: argparse.Namespace) -> None:
@@ -150,7 +160,7 @@ def _publish(results: Results, setup: dict[str, Any], args: argparse.Namespace) 
     if args.json is not None:
         outputs.append(lambda: files.save_json(args.json, report))
     if args.plot is not None:
-        outputs.append(lambda: files.save(args.plot, plot.draw(report).savefig))
+        outputs.append(lambda: files.save(args.plot, plot.image(report, args.plot.suffix)))
     with contextlib.ExitStack() as stack:  # each is tried, even if an earlier one fails
         for output in reversed(outputs):
             stack.callback(output)

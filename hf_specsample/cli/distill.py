@@ -2,18 +2,17 @@
 
 import argparse
 import importlib.util
-import sys
-import warnings
 from typing import Any
 
 from ..distill import DraftTrainingArguments
 from ..distill.arguments import ANSWERS
+from ..distill.data import require_answers
+from ..distill.folder import OutputFolder
 from ..distill.job import Job
 from ..distill.losses import LOSSES
-from ..distill.output import Output
-from ..distill.samples import require_answers
 from ..prompts import read_examples
-from . import options, values
+from ..text.escaping import one_line
+from . import loading, values
 
 _seed = values.checked(int, lambda value: 0 <= value < 2**32, "an integer from 0 to 2**32 - 1")
 # By field of DraftTrainingArguments, which holds the default: the flag, its type and its help.
@@ -35,7 +34,7 @@ _SETTINGS: dict[str, tuple[str, Any, str]] = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model_arguments(parser, any_draft=False)
+    loading.add_model_arguments(parser, any_draft=False)
     count: dict[str, Any] = dict(type=values.positive_int, metavar="N")
 
     group = parser.add_argument_group("data")
@@ -43,6 +42,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--column", help="the column with the prompts, if it has no usual name")
     group.add_argument("--split", help="of a folder or Hub data set (default: train)")
     group.add_argument("--eval-data", metavar="FILE", help="held-out prompts (default: a tenth of --data, 64 at most)")
+    group.add_argument(
+        "--chat-template-kwargs",
+        type=values.json_object,
+        metavar="JSON",
+        help="""those you will serve with, such as '{"enable_thinking": false}'""",
+    )
 
     group = parser.add_argument_group("training")
     group.add_argument("--layers", **count, help="start from the first N layers of the draft, or else of the target")
@@ -61,6 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--output", required=True, metavar="DIR", help="for the draft, its tokenizer and a model card")
     group.add_argument("--overwrite", action="store_true", help="replace a model or another run in --output")
     group.add_argument("--keep-adapter", action="store_true", help="save the LoRA adapter, not the merged model")
+    group.add_argument("--keep-worse", action="store_true", help="save the trained draft even if its overlap fell")
     group.add_argument("--cache-dir", metavar="DIR", help="for the target's answers (default: _answers in --output)")
     group.add_argument(
         "--timed-prompts", type=values.count, default=8, metavar="N", help="to time the decoder on (default: 8)"
@@ -70,7 +76,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     _check(args)
-    output = Output(args.output, overwrite=args.overwrite, inputs=[name for name in (args.target, args.draft) if name])
+    models = [name for name in (args.target, args.draft) if name]
+    output = OutputFolder(args.output, overwrite=args.overwrite, inputs=models)
     examples = read_examples(args.data, column=args.column, split=args.split)
     if args.answers == "given":
         require_answers(examples)
@@ -84,18 +91,21 @@ def run(args: argparse.Namespace) -> None:
         layers=args.layers,
         lora_rank=args.lora_rank,
         keep_adapter=args.keep_adapter,
+        keep_worse=args.keep_worse,
         timed_prompts=args.timed_prompts,
         draft_length=args.draft_length,
         trust_remote_code=args.trust_remote_code,
     )
-    if job.args.world_size > 1 and args.device_map == "auto":  # or every process would fill the first GPU
-        args.device_map = job.args.device if job.args.device.type != "cpu" else args.device_map
-    target, drafts, tokenizer = options.load(args)
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
-        report = job.run(target, drafts[0].model if drafts else None, tokenizer)
-    if report is not None:
-        print(f"\n{report}\nSaved to {args.output}")
+    loading.require_encodable([*examples, *(job.held_out or ())], args, args.chat_template_kwargs)
+    if job.args.world_size > 1 and args.device_map == "auto" and job.args.device.type != "cpu":
+        args.device_map = job.args.device  # or every process would fill the first GPU
+    target, drafts, tokenizer = loading.load(args)
+    report = job.run(target, drafts[0].model if drafts else None, tokenizer)
+    if report is None:
+        return
+    print(f"\n{report}\nSaved to {one_line(args.output)}")
+    if report.kept_start:
+        print("To save the trained draft instead, repeat the command with --keep-worse. It will not train again.")
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -107,12 +117,13 @@ def _check(args: argparse.Namespace) -> None:
         raise ImportError("--lora-rank needs the `train` extra: pip install peft")
 
 
-def _training_arguments(args: argparse.Namespace, output: Output) -> DraftTrainingArguments:
+def _training_arguments(args: argparse.Namespace, output: OutputFolder) -> DraftTrainingArguments:
     settings = {name: getattr(args, name) for name in _SETTINGS}
     settings |= dict(
         output_dir=str(output.training),
         cache_dir=args.cache_dir or str(output.answers),
         per_device_eval_batch_size=args.per_device_train_batch_size,
+        chat_template_kwargs=args.chat_template_kwargs,
         use_cpu=str(args.draft_device or args.device_map) == "cpu",
         disable_tqdm=False,
     )

@@ -6,6 +6,7 @@ from pathlib import Path
 from huggingface_hub.utils import validate_repo_id
 
 from ..hub import contents, publish
+from ..text.escaping import one_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +26,6 @@ def run(args: argparse.Namespace) -> None:
     folder = Path(args.folder)
     files = contents.space_files() if args.space else contents.repository_files(args.push or folder.resolve().name)
     publish.write(files, folder, force=args.force)
-    print(f"Wrote {'a Space' if args.space else 'a custom_generate repository'} to {folder}")
+    print(f"Wrote {'a Space' if args.space else 'a custom_generate repository'} to {one_line(str(folder))}")
     if args.push is not None:
         print(f"Pushed to {publish.push(files, args.push, space=args.space, force=args.force)}")

@@ -5,21 +5,23 @@ import dataclasses
 import os
 import sys
 import warnings
-from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import compat
-from ..config import SpeculativeConfig, rule_of
+from ..bench.stopwatch import Stopwatch
 from ..models.limits import context_size
 from ..plugin.dispatch import last_stats
-from . import options
-from .streaming import Printer, Timer, legend
+from ..prompts import Example
+from ..text.escaping import one_line
+from . import comparison, loading, options
+from .comparison import PLAIN, SPECULATIVE, UNDRAFTED
+from .streaming import Printer, legend
 
-_PLAIN, _UNDRAFTED, _SPECULATIVE = "plain generate", "without drafting", "speculative"
-_WARM_UP_PROMPT, _WARM_UP_TOKENS = 4, 12
+_WARM_UP_PROMPT = 4
+_WARM_UP_TOKENS = {SPECULATIVE: 12, UNDRAFTED: 2, PLAIN: 2}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--color", choices=("auto", "always", "never"), default="auto", help="colour tokens by their origin"
     )
-    options.add_model_arguments(parser)
+    loading.add_model_arguments(parser)
     options.add_sampling_arguments(parser)
     options.add_speculative_arguments(parser)
 
@@ -40,12 +42,14 @@ def run(args: argparse.Namespace) -> None:
     prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
     if not prompt:
         raise ValueError("the prompt is empty")
-    target, drafts, tokenizer = options.load(args)
-    ids = _encode(prompt, tokenizer, compat.base_model(target), raw=args.raw)
-    sampling = options.sampling_kwargs(args) | {"num_beams": 1}  # a saved config may ask for beams, which cannot stream
+    example = Example.asking(prompt)
+    target, drafts, tokenizer = loading.load(args)
+    ids = _input_ids(example, tokenizer, compat.base_model(target), raw=args.raw)
+    sampling = options.sampling_kwargs(args)
+    sampling["num_beams"] = 1  # a saved config may ask for beams, which cannot stream
     sampling["max_new_tokens"] = _room(compat.base_model(target), ids.shape[1], args.max_new_tokens)
     config = options.speculative_config(args)
-    ways = {_SPECULATIVE: options.drafting_kwargs(config, tokenizer, next(iter(drafts), None), args.early_exit)}
+    ways = {SPECULATIVE: options.drafting_kwargs(config, tokenizer, next(iter(drafts), None), args.early_exit)}
     seed = torch.seed() if args.seed is None else args.seed
 
     def generate(name: str, ids: Tensor, **settings: Any) -> None:
@@ -55,36 +59,32 @@ def run(args: argparse.Namespace) -> None:
             target.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **ways[name], **sampling | settings)
 
     if args.compare:
-        ways |= {_UNDRAFTED: {"speculative_config": dataclasses.replace(config, draft_length=0)}, _PLAIN: {}}
+        ways |= {UNDRAFTED: {"speculative_config": dataclasses.replace(config, draft_length=0)}, PLAIN: {}}
         for name in ways:
-            warm_up = min(_WARM_UP_TOKENS if name == _SPECULATIVE else 2, sampling["max_new_tokens"])
+            warm_up = min(_WARM_UP_TOKENS[name], sampling["max_new_tokens"])
             generate(name, ids[:, :_WARM_UP_PROMPT], max_new_tokens=warm_up)
 
     colour = args.color == "always" or (args.color == "auto" and sys.stdout.isatty() and not os.getenv("NO_COLOR"))
     printer = Printer(tokenizer, sys.stdout, colour=colour)
-    generate(_SPECULATIVE, ids, streamer=printer)
+    generate(SPECULATIVE, ids, streamer=printer)
     print(f"\n{legend()}" if colour else "")
-    print(f"{printer.speed:.1f} tokens/s; " if printer.speed else "", last_stats(target), sep="", flush=True)
+    speed = f"{printer.decode_speed:.1f} tokens/s; " if printer.decode_speed else ""
+    print(one_line(f"{speed}{last_stats(target)}"), flush=True)
 
     if args.compare:
         print("\nTiming the same request without drafting, then with plain generate...", flush=True)
-        timers = {_PLAIN: Timer(), _UNDRAFTED: Timer(), _SPECULATIVE: printer}
-        for name in (_UNDRAFTED, _PLAIN):
-            generate(name, ids, streamer=timers[name])
-        print(*_speed_lines({name: timer.speed for name, timer in timers.items()}, config), sep="\n")
-        print(_verdict(timers[_PLAIN].tokens, printer.tokens, config, sampled=bool(sampling["do_sample"])))
+        stopwatches: dict[str, Stopwatch] = {SPECULATIVE: printer}
+        for name in (UNDRAFTED, PLAIN):
+            stopwatches[name] = Stopwatch()
+            generate(name, ids, streamer=stopwatches[name])
+        print(comparison.on_speed({name: watch.decode_speed for name, watch in stopwatches.items()}, config))
+        print(comparison.on_text(stopwatches[PLAIN].tokens, printer.tokens, config, sampled=sampling["do_sample"]))
 
 
-def _encode(prompt: str, tokenizer: Any, model: Any, *, raw: bool) -> Tensor:
+def _input_ids(example: Example, tokenizer: Any, model: Any, *, raw: bool) -> Tensor:
     if model.main_input_name != "input_ids" and model.config.is_encoder_decoder:
         raise ValueError(f"{type(model).__name__} reads {model.main_input_name}, not text; use it from Python")
-    chat = bool(tokenizer.chat_template) and not raw
-    if chat:
-        messages = [{"role": "user", "content": prompt}]
-        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    if not (ids := tokenizer.encode(prompt, add_special_tokens=not chat)):
-        raise ValueError("the target's tokenizer finds no token in the prompt")
-    return torch.tensor([ids], device=compat.input_device(model))
+    return torch.tensor([example.encode(tokenizer, raw=raw)], device=compat.input_device(model))
 
 
 def _room(model: Any, prompt_length: int, wanted: int) -> int:
@@ -96,27 +96,3 @@ def _room(model: Any, prompt_length: int, wanted: int) -> int:
         raise ValueError(f"the prompt's {prompt_length} tokens leave no room in the target's context of {context}")
     print(f"Only {context - prompt_length} new tokens fit in the target's context of {context}.", file=sys.stderr)
     return context - prompt_length
-
-
-def _speed_lines(speeds: dict[str, float | None], config: SpeculativeConfig) -> list[str]:
-    plain, undrafted, speculative = speeds[_PLAIN], speeds[_UNDRAFTED], speeds[_SPECULATIVE]
-    if not (plain and undrafted and speculative):
-        return ["Too few tokens to time."]
-    cause = "the kernels and the loop" if config.fast_kernels else "the loop"
-    return [
-        f"  {_PLAIN:18}{plain:7.1f} tokens/s",
-        f"  {_UNDRAFTED:18}{undrafted:7.1f} tokens/s  {undrafted / plain:.2f}x from {cause}",
-        f"  {_SPECULATIVE:18}{speculative:7.1f} tokens/s  {speculative / undrafted:.2f}x from speculation, "
-        f"{speculative / plain:.2f}x in all",
-    ]
-
-
-def _verdict(plain: list[int], speculative: list[int], config: SpeculativeConfig, *, sampled: bool) -> str:
-    if plain == speculative:
-        return "The text is the same as plain generate's."
-    shared = next(place for place, (one, other) in enumerate(zip_longest(plain, speculative)) if one != other)
-    if sampled and rule_of(config) != "coupled":
-        cause = f"the {rule_of(config)} rule draws another sample from the same distribution"
-    else:
-        cause = "rounding can flip a near tie, most often with 16-bit weights"
-    return f"The text differs from plain generate's from token {shared + 1} on: {cause}."

@@ -2,10 +2,14 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
+
+from ..text.escaping import one_line
+from .terminal import short_warnings
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`.
 COMMANDS = {
@@ -16,6 +20,8 @@ COMMANDS = {
 }
 _PROGRAM = "hf-specsample"
 _SELF_EXPLAINING = (ValueError, TypeError, OSError, ImportError, MemoryError)
+_FAILED, _BAD_USAGE = 1, 2
+_INTERRUPTED, _BROKEN_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
 
 class _UsageError(Exception):
@@ -29,21 +35,24 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 2 for bad usage, 1 for any other failure."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal's encoding lacks
     try:
-        _run(list(sys.argv[1:] if argv is None else argv))
+        with short_warnings():
+            _run(list(sys.argv[1:] if argv is None else argv))
     except _UsageError as error:
-        return _fail(str(error), 2)
+        return _fail(str(error), _BAD_USAGE)
     except KeyboardInterrupt:
-        return _fail("interrupted", 130)
+        return _fail("interrupted", _INTERRUPTED)
     except BrokenPipeError:
         # The reader has gone, as under `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return _BROKEN_PIPE
     except Exception as error:
         if os.environ.get("HF_SPECSAMPLE_TRACEBACK"):
             raise
         clear = isinstance(error, _SELF_EXPLAINING) and str(error)
-        return _fail(clear or f"{type(error).__name__}: {error}", 1)
+        return _fail(clear or f"{type(error).__name__}: {error}", _FAILED)
     return 0
 
 
@@ -65,5 +74,5 @@ def _run(argv: list[str]) -> None:
 
 
 def _fail(message: str, status: int) -> int:
-    print(f"{_PROGRAM}: error: {' '.join(message.split())}", file=sys.stderr)
+    print(f"{_PROGRAM}: error: {one_line(message)}", file=sys.stderr)
     return status

@@ -1,16 +1,14 @@
-"""Streamers for one prompt: one times the tokens, the other prints them too."""
+"""Printing one reply as it comes, coloured by where each token came from."""
 
-import time
 from typing import Any, TextIO
 
-from torch import Tensor
-
+from ..bench.stopwatch import Stopwatch
 from ..stats import Origin
+from ..text.escaping import printable
+from ..text.pieces import Pieces
 
-_COLOURS: dict[Origin, int] = {"accepted": 32, "recovered": 31, "bonus": 34}
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
-# A model's text must not be able to steer the terminal.
-_CONTROLS = {code: _INCOMPLETE for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"} | {13: ""}
+_GREEN, _RED, _BLUE = 32, 31, 34
+_COLOURS: dict[Origin, int] = {"accepted": _GREEN, "recovered": _RED, "bonus": _BLUE}
 
 
 def painted(text: str, origin: Origin) -> str:
@@ -21,58 +19,28 @@ def legend() -> str:
     return " ".join(painted(origin, origin) for origin in _COLOURS)
 
 
-class Timer:
-    def __init__(self) -> None:
-        self.tokens: list[int] = []
-        self._arrivals: list[float] = []
-        self._has_prompt = False
-
-    @property
-    def speed(self) -> float | None:
-        """Tokens a second after the first, whose time goes on reading the prompt. None if there was no other."""
-        seconds = self._arrivals[-1] - self._arrivals[0] if self._arrivals else 0
-        return (len(self.tokens) - 1) / seconds if seconds else None
-
-    def put(self, tokens: Tensor) -> None:
-        if self._has_prompt:
-            self._arrivals.append(time.perf_counter())
-            self.tokens += tokens.flatten().tolist()
-        self._has_prompt = True
-
-    def end(self) -> None:
-        """There is nothing to flush."""
-
-
-class Printer(Timer):
+class Printer(Stopwatch):
     def __init__(self, tokenizer: Any, out: TextIO, *, colour: bool) -> None:
-        super().__init__()
-        self._tokenizer, self._out, self._colour = tokenizer, out, colour
+        self._pieces = Pieces(tokenizer)
+        self._out = out
+        self._colour = colour
         self._origin: Origin = "bonus"
-        # A token's text depends on the one before it, so the last piece printed is decoded again with the next.
-        self._context = self._printed = 0
+        super().__init__()
 
     def put_origins(self, origins: list[Origin]) -> None:
         self._origin = origins[0]
 
-    def put(self, tokens: Tensor) -> None:
-        super().put(tokens)
-        if (text := self._unprinted()) and not text.endswith(_INCOMPLETE):
-            self._print(text)
+    def arrived(self, tokens: list[int]) -> None:
+        for token in tokens:
+            self._print(self._pieces.add(token))
 
     def end(self) -> None:
-        if text := self._unprinted():
-            self._print(text)
+        self._print(self._pieces.flush())
         if self.tokens:
             print(file=self._out, flush=True)
 
-    def _unprinted(self) -> str:
-        known, whole = (
-            self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            for tokens in (self.tokens[self._context : self._printed], self.tokens[self._context :])
-        )
-        return whole[len(known) :]
-
     def _print(self, text: str) -> None:
-        self._context, self._printed = self._printed, len(self.tokens)
-        text = text.translate(_CONTROLS) if self._out.isatty() else text
-        print(painted(text, self._origin) if self._colour else text, end="", file=self._out, flush=True)
+        if self._colour or self._out.isatty():  # a file or a program gets the very text
+            text = printable(text)
+        if text:
+            print(painted(text, self._origin) if self._colour else text, end="", file=self._out, flush=True)

@@ -1,6 +1,7 @@
 """Types for argparse: each turns a flag's text into a value, or says what it expected."""
 
 import argparse
+import json
 import math
 from collections.abc import Callable
 from typing import TypeVar
@@ -46,6 +47,7 @@ positive_float = checked(float, lambda value: 0 < value < math.inf, "a number > 
 non_negative_float = checked(float, lambda value: 0 <= value < math.inf, "a number >= 0")
 fraction = checked(float, lambda value: 0 <= value <= 1, "a number from 0 to 1")
 seed = checked(int, lambda value: 0 <= value < 2**64, "an integer from 0 to 2**64 - 1")
+json_object = checked(json.loads, lambda value: isinstance(value, dict), 'a JSON object such as {"name": false}')
 device = checked(_device, _is_present, "a device of this machine, such as cpu or cuda:0")
 memory = checked(
     _memory,

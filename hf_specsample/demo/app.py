@@ -1,11 +1,15 @@
 """The controls of the demo, and serving it."""
 
 import argparse
+import html
 import os
 from collections.abc import Iterator
 from typing import Any
 
+from ..bench.workload import padded
 from ..loading.pair import load_pair
+from ..prompts import Example
+from ..text.escaping import code_span
 from . import page
 from .runs import Runs, compare
 
@@ -14,6 +18,7 @@ DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPT = "Write a Python function that checks whether a number is prime."
 _MAX_PROMPT_TOKENS = 512
 _MAX_NEW_TOKENS = 256
+_WARM_UP_TOKENS = 8
 
 
 def main(target: str = TARGET, draft: str = DRAFT) -> None:
@@ -35,12 +40,15 @@ def build(target: Any, draft: Any, tokenizer: Any) -> Any:
     """The app, not yet launched."""
     gr = _gradio()
     # One-off costs, such as compiling the kernels, belong to none of the timings.
-    list(compare(target, draft, _encode(_PROMPT, tokenizer).to(target.device), seed=0, max_new_tokens=8))
+    list(compare(target, draft, _inputs(_PROMPT, target, tokenizer), seed=0, max_new_tokens=_WARM_UP_TOKENS))
 
     def respond(prompt: str, max_new_tokens: int, temperature: float, seed: int | None) -> Iterator[str]:
         if not prompt.strip() or seed is None:
             raise gr.Error("Give a prompt and a seed.", print_exception=False)
-        inputs = _encode(prompt, tokenizer).to(target.device)
+        try:
+            inputs = _inputs(prompt, target, tokenizer)
+        except ValueError as error:
+            raise gr.Error(html.escape(str(error)), print_exception=False) from None
         if (length := inputs["input_ids"].shape[1]) > _MAX_PROMPT_TOKENS:
             raise gr.Error(f"The prompt has {length} tokens; the limit is {_MAX_PROMPT_TOKENS}.", print_exception=False)
         settings = dict(do_sample=True, temperature=float(temperature)) if temperature else dict(do_sample=False)
@@ -50,8 +58,9 @@ def build(target: Any, draft: Any, tokenizer: Any) -> Any:
 
     with gr.Blocks(title="Exact speculative sampling", analytics_enabled=False) as app:
         gr.Markdown(
-            f"# Exact speculative sampling\n`{draft.name_or_path}` drafts for `{target.name_or_path}`. The three runs "
-            "share a seed and are timed one after the other, reading the prompt included. Temperature 0 is greedy."
+            f"# Exact speculative sampling\n{code_span(draft.name_or_path)} drafts for "
+            f"{code_span(target.name_or_path)}. The three runs share a seed and are timed one after the other, "
+            "reading the prompt included. Temperature 0 is greedy."
         )
         prompt = gr.Textbox(_PROMPT, label="Prompt")
         with gr.Row(equal_height=True):
@@ -66,11 +75,8 @@ def build(target: Any, draft: Any, tokenizer: Any) -> Any:
     return app
 
 
-def _encode(prompt: str, tokenizer: Any) -> Any:
-    if tokenizer.chat_template is None:
-        return tokenizer(prompt, return_tensors="pt")
-    messages = [dict(role="user", content=prompt)]
-    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+def _inputs(prompt: str, target: Any, tokenizer: Any) -> dict[str, Any]:
+    return padded([Example.asking(prompt).encode(tokenizer)], target, padding=0)
 
 
 def _gradio() -> Any:

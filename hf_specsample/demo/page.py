@@ -1,10 +1,12 @@
 """The demo's results as HTML."""
 
 import html
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from ..stats import Origin
+from ..text.differences import shared_length
+from ..text.pieces import Pieces
 from .runs import Run, Runs
 
 # Each origin has its own underline too, for readers who cannot tell the colours apart.
@@ -33,12 +35,12 @@ def render(runs: Runs, tokenizer: Any) -> str:
     plain, kernels, speculative = runs.plain, runs.kernels, runs.speculative
     gains = [_gain(speculative, kernels, "from speculation"), _gain(speculative, plain, "in all")]
     panels = (
-        _panel("Plain generate", plain, [], _escape(_decode(plain.ids, tokenizer))),
+        _panel("Plain generate", plain, [], _uncoloured(plain, tokenizer)),
         _panel(
             "hf_specsample, no draft",
             kernels,
             [_gain(kernels, plain, "from the loop and kernels")],
-            _escape(_decode(kernels.ids, tokenizer)),
+            _uncoloured(kernels, tokenizer),
         ),
         _panel("hf_specsample, speculative", speculative, gains, _coloured(speculative, tokenizer)),
     )
@@ -75,33 +77,25 @@ def _verdict(runs: Runs) -> str:
     texts = [runs.plain.ids, runs.kernels.ids, runs.speculative.ids]
     if all(ids == texts[0] for ids in texts):
         return "All three texts are the same."
-    shared = _shared_length(*texts)
+    shared = shared_length(*texts)
     return f"The texts part at token {shared + 1}. Rounding can flip a near tie, above all in 16-bit."
 
 
+def _uncoloured(run: Run, tokenizer: Any) -> str:
+    return _escape("".join(text for text, _ in _pieces(run, tokenizer)))
+
+
 def _coloured(run: Run, tokenizer: Any) -> str:
-    pieces = _pieces(list(run.tokens), tokenizer)
+    pieces = [(text, origin) for text, origin in _pieces(run, tokenizer) if text]
     return "".join(f'<span class="{origin or ""}">{_escape(text)}</span>' for text, origin in pieces)
 
 
-def _pieces(tokens: list[tuple[int, Origin | None]], tokenizer: Any) -> Iterator[tuple[str, Origin | None]]:
-    """Each token's share of the text. A character split across tokens goes to the one that completes it."""
-    ids = [token for token, _ in tokens]
-    whole, shown = _decode(ids, tokenizer), 0
-    for count, (_, origin) in enumerate(tokens, 1):
-        end = _shared_length(whole, _decode(ids[:count], tokenizer))
-        if end > shown:
-            yield whole[shown:end], origin
-            shown = end
-
-
-def _shared_length(*sequences: Sequence[Any]) -> int:
-    differing = (place for place, items in enumerate(zip(*sequences, strict=False)) if len(set(items)) > 1)
-    return next(differing, min(map(len, sequences)))
-
-
-def _decode(ids: list[int], tokenizer: Any) -> str:
-    return tokenizer.decode(ids, skip_special_tokens=True)
+def _pieces(run: Run, tokenizer: Any) -> Iterator[tuple[str, Origin | None]]:
+    pieces = Pieces(tokenizer)
+    origin = None
+    for token, origin in list(run.tokens):  # a copy, as another thread is adding to them
+        yield pieces.add(token), origin
+    yield pieces.flush(), origin
 
 
 def _escape(text: str) -> str:

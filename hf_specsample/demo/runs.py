@@ -2,7 +2,6 @@
 
 import queue
 import threading
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ import torch
 import transformers as tf
 from torch import Tensor
 
+from ..bench.stopwatch import Stopwatch
 from ..plugin.entry import generate
 from ..stats import Origin, SpeculativeStats
 
@@ -63,7 +63,8 @@ def _follow(run: Run, target: Any, seed: int, arguments: dict[str, Any]) -> Iter
         torch.manual_seed(seed)
         stop = tf.StoppingCriteriaList([recorder])
         output = generate(target, **arguments, streamer=recorder, stopping_criteria=stop, return_dict_in_generate=True)
-        run.stats, run.done = getattr(output, "speculative_stats", None), True
+        run.stats = getattr(output, "speculative_stats", None)
+        run.done = True
 
     with ThreadPoolExecutor(1) as pool:
         result = pool.submit(work)
@@ -78,28 +79,23 @@ def _follow(run: Run, target: Any, seed: int, arguments: dict[str, Any]) -> Iter
     yield
 
 
-class _Recorder(tf.StoppingCriteria):
+class _Recorder(Stopwatch):
     """A streamer that fills in a run, and the criterion that ends it once nobody is watching."""
 
     def __init__(self, run: Run) -> None:
         self.news: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self.abandoned = threading.Event()
-        self._run, self._start = run, time.perf_counter()
+        self._run = run
         self._origin: Origin | None = None
-        self._prompt_seen = False
+        super().__init__()
 
     def put_origins(self, origins: list[Origin]) -> None:
         self._origin = origins[0]
 
-    def put(self, tokens: Tensor) -> None:
-        if self._prompt_seen:
-            self._run.tokens += [(token, self._origin) for token in tokens.flatten().tolist()]
-            self._run.seconds = time.perf_counter() - self._start
-            self.news.put(True)
-        self._prompt_seen = True
-
-    def end(self) -> None:
-        self._run.seconds = time.perf_counter() - self._start
+    def arrived(self, tokens: list[int]) -> None:
+        self._run.tokens += [(token, self._origin) for token in tokens]
+        self._run.seconds = self.seconds
+        self.news.put(True)
 
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
         return torch.full((len(input_ids),), self.abandoned.is_set(), device=input_ids.device)

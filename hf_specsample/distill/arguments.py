@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import transformers as tf
@@ -10,7 +11,16 @@ from ..config import is_count
 from .losses import LOSSES
 
 ANSWERS = ("target", "given", "draft")
-_LEAST = dict(top_k=0, max_new_tokens=1, max_prompt_length=1, answers_per_prompt=1, generation_batch_size=1)
+_LEAST = dict(
+    top_k=0,
+    max_new_tokens=1,
+    max_prompt_length=1,
+    answers_per_prompt=1,
+    generation_batch_size=1,
+    per_device_train_batch_size=1,
+    gradient_accumulation_steps=1,
+)
+_FIXED_TEMPLATE_KWARGS = {"conversation", "tokenize", "add_generation_prompt", "continue_final_message"}
 
 
 @dataclass
@@ -27,6 +37,7 @@ class DraftTrainingArguments(tf.TrainingArguments):
         max_prompt_length: Longer prompts are left out and counted.
         generation_batch_size: Prompts that the target answers at once.
         cache_dir: Where the target's answers are kept. None is `_answers` in `output_dir`.
+        chat_template_kwargs: Those you will serve with, such as `{"enable_thinking": False}`.
     """
 
     loss: str = "forward_kl"
@@ -38,6 +49,7 @@ class DraftTrainingArguments(tf.TrainingArguments):
     max_prompt_length: int = 1024
     generation_batch_size: int = 32
     cache_dir: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
     learning_rate: float = 3e-4
     warmup_steps: float = 0.05
@@ -53,14 +65,11 @@ class DraftTrainingArguments(tf.TrainingArguments):
         self._check()
         if self.eval_strategy is None:
             self.eval_strategy = "epoch" if self.save_strategy == "best" else self.save_strategy
-            self.eval_steps: float | None = self.eval_steps or (
-                self.save_steps if self.eval_strategy == "steps" else None
-            )
+            if self.eval_strategy == "steps":
+                self.eval_steps: float | None = self.eval_steps or self.save_steps
         if self.load_best_model_at_end is None:
-            self.load_best_model_at_end = self.eval_strategy != "no" and self.save_strategy in (
-                self.eval_strategy,
-                "best",
-            )
+            checkpoints_are_scored = self.save_strategy in (self.eval_strategy, "best")
+            self.load_best_model_at_end = self.eval_strategy != "no" and checkpoints_are_scored
         if self.eval_strategy == "no":
             self.metric_for_best_model = None
         # Without it, processes launched on a CPU would each train alone.
@@ -76,12 +85,16 @@ class DraftTrainingArguments(tf.TrainingArguments):
         for name, choices in (("loss", tuple(LOSSES)), ("answers", ANSWERS)):
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
-        for name, least in (_LEAST | dict(per_device_train_batch_size=1, gradient_accumulation_steps=1)).items():
+        for name, least in _LEAST.items():
             if not is_count(value := getattr(self, name)) or value < least:
                 raise ValueError(f"{name} must be an integer >= {least}, not {value!r}")
         for name in ("temperature", "learning_rate"):
             if not isinstance(value := getattr(self, name), int | float) or not 0 <= value < math.inf:
                 raise ValueError(f"{name} must be a number >= 0, not {value!r}")
+        if not isinstance(self.chat_template_kwargs, dict | None):
+            raise ValueError(f"chat_template_kwargs must be a dict, not {self.chat_template_kwargs!r}")
+        if fixed := _FIXED_TEMPLATE_KWARGS.intersection(self.chat_template_kwargs or ()):
+            raise ValueError(f"chat_template_kwargs cannot set {', '.join(sorted(fixed))}: a prompt ends as if served")
         if self.answers_per_prompt > 1 and (self.answers != "target" or not self.temperature):
             raise ValueError(
                 "answers_per_prompt above 1 needs answers that the target samples, at a temperature above 0"

@@ -1,9 +1,6 @@
 """The target's answers and probabilities on disk, a file for each batch, named by everything that shaped it."""
 
 import functools
-import hashlib
-import os
-import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,38 +8,24 @@ from typing import Any
 import safetensors
 import safetensors.torch
 import torch
-from accelerate.utils import align_module_device
 from tqdm.auto import tqdm
 
-from .. import compat
+from .. import atomic
 from .arguments import DraftTrainingArguments
+from .hashing import digest, fingerprint, seed_from
 from .samples import Sample, batched
 from .scoring import Scorer, top_probabilities
-from .writing import digest, generation_settings, seed_from, write
+from .writing import generation_settings, write
 
 VERSION = "1"
-_INCIDENTAL = ("_name_or_path", "transformers_version", "_from_model_config", "use_cache", "architectures", "dtype")
-
-
-def fingerprint(model: Any) -> str:
-    """A hash of what a model computes: a name would stay the same after further tuning."""
-    base, hasher = compat.base_model(model), hashlib.sha256()
-    for config in (base.config, base.generation_config):
-        hasher.update(digest({k: v for k, v in config.to_diff_dict().items() if k not in _INCIDENTAL}).encode())
-    for module in model.modules():
-        if hasattr(type(module), "get_base_layer"):  # a PEFT layer's switches are not among its weights
-            state = (module.active_adapters, module.disable_adapters, getattr(module, "scaling", None))
-            hasher.update(digest(state).encode())
-        with align_module_device(module):
-            for weight in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-                data = weight.detach() if type(weight.detach()) is torch.Tensor else weight.dequantize()
-                hasher.update(data.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return hasher.hexdigest()
+_NAME_LENGTH = 32  # hexadecimal digits
 
 
 class AnswerCache:
     def __init__(self, target: Scorer, args: DraftTrainingArguments, accelerator: Any) -> None:
-        self._target, self._args, self._accelerator = target, args, accelerator
+        self._target = target
+        self._args = args
+        self._accelerator = accelerator
         self._settings = generation_settings(target.model, args)
         self._folder = Path(args.cache_dir or Path(args.output_dir, "_answers")).expanduser()
 
@@ -58,12 +41,16 @@ class AnswerCache:
         quiet = self._args.disable_tqdm or not self._accelerator.is_local_main_process
         done = {index: self._batch(index, batch, top_k) for index, batch in tqdm(mine, label, disable=quiet)}
         self._accelerator.wait_for_everyone()
-        return [sample for index, batch in batches for sample in done.get(index) or self._batch(index, batch, top_k)]
+        completed = []
+        for index, batch in batches:
+            completed += done.get(index) or self._batch(index, batch, top_k)  # another process's, from the disk
+        return completed
 
     def _batch(self, index: int, samples: Sequence[Sample], top_k: int) -> list[Sample]:
         # Its own seed makes a batch the same whichever process writes it, before or after an interruption.
         seed = seed_from(self._args.seed, index, [(sample.prompt, sample.answer) for sample in samples])
-        path = self._folder / f"{digest(VERSION, self.target_key, self._settings, top_k, seed)[:32]}.safetensors"
+        name = digest(VERSION, self.target_key, self._settings, top_k, seed)[:_NAME_LENGTH]
+        path = self._folder / f"{name}.safetensors"
         if (found := _load(path, samples)) is not None:
             return found
         if samples[0].answer:
@@ -72,22 +59,11 @@ class AnswerCache:
             parts = zip(samples, tokens.cpu().split(lengths), values.cpu().split(lengths), strict=True)
             written = [Sample(sample.prompt, sample.answer, *top) for sample, *top in parts]
         else:
-            written = write(self._target, samples, self._settings, seed=seed, width=self._target.width, top_k=top_k)
+            written = write(
+                self._target, samples, self._settings, seed=seed, vocab_size=self._target.vocab_size, top_k=top_k
+            )
         _save(path, written)
         return written
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _save(path: Path, samples: list[Sample]) -> None:
@@ -98,7 +74,8 @@ def _save(path: Path, samples: list[Sample]) -> None:
     if tokens := [sample.top_tokens for sample in samples if sample.top_tokens is not None]:
         tensors["top_tokens"] = torch.cat(tokens).int()
         tensors["top_log_probs"] = torch.cat([s.top_log_probs for s in samples if s.top_log_probs is not None])
-    write_atomically(path, safetensors.torch.save(tensors, metadata={"version": VERSION}))
+    atomic.make_folder(path.parent)
+    atomic.write({path: safetensors.torch.save(tensors, metadata={"version": VERSION})})
 
 
 def _load(path: Path, samples: Sequence[Sample]) -> list[Sample] | None:

@@ -33,16 +33,23 @@ class HeldOut:
         batches = batched(samples, args.per_device_eval_batch_size)
         self._batches = batches[accelerator.process_index :: accelerator.num_processes]
         with frozen(target.model):
-            self._states = [((hidden := target.hidden(batch)).cpu(), hidden.device) for batch in self._batches]
+            self._states = [(hidden.cpu(), hidden.device) for hidden in map(target.hidden, self._batches)]
 
     def measure(self, draft: Scorer) -> list[Totals]:
         """One entry a prompt, the same in every process."""
-        measures, temperature, totals = [overlap, LOSSES[self._args.loss]], self._args.temperature, []
+        measures = [overlap, LOSSES[self._args.loss]]
+        temperature = self._args.temperature
+        totals = []
         with frozen(draft.model):
             for batch, (states, device) in zip(self._batches, self._states, strict=True):
                 reference = live_reference(self._target, states.to(device), temperature)
                 values = compare(
-                    measures, draft, draft.hidden(batch), reference, width=self._target.width, temperature=temperature
+                    measures,
+                    draft,
+                    draft.hidden(batch),
+                    reference,
+                    vocab_size=self._target.vocab_size,
+                    temperature=temperature,
                 )
                 parts = values.split([len(sample.answer) for sample in batch], -1)
                 totals += [Totals(part.shape[-1], *part.sum(-1).tolist()) for part in parts]

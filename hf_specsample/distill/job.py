@@ -6,18 +6,20 @@ from typing import Any
 
 import torch
 
-from .. import compat
+from .. import atomic, compat
 from ..loading.checkpoints import Checkpoint
 from ..prompts import Example
 from .arguments import DraftTrainingArguments
-from .cache import fingerprint
 from .card import model_card
+from .evaluation import mean
+from .folder import OutputFolder
+from .hashing import digest, fingerprint
 from .layers import copy_layers
-from .output import Output
-from .report import Report, race
+from .report import Report
 from .scoring import Scorer, decoder_start
+from .timing import race
 from .trainer import DraftTrainer
-from .writing import digest, generation_settings
+from .writing import generation_settings
 
 # What a run must repeat to resume another's checkpoints, beside its models and prompts.
 _SHAPING = [
@@ -43,12 +45,13 @@ _SHAPING = [
 @dataclass
 class Job:
     args: DraftTrainingArguments
-    output: Output
+    output: OutputFolder
     examples: list[Example]
     held_out: list[Example] | None
     layers: int | None
     lora_rank: int | None
     keep_adapter: bool
+    keep_worse: bool
     timed_prompts: int
     draft_length: int
     trust_remote_code: bool
@@ -69,34 +72,53 @@ class Job:
         if main:
             self.output.claim(self._key(trainer, before))
         trainer.accelerator.wait_for_everyone()
-        trainer.train(resume_from_checkpoint=True)
+        self._train(trainer)
         if main:
-            self._save(trainer, before.dtype)
+            self.output.stage(self._trained(trainer, before.dtype), tokenizer)
         trainer.accelerator.wait_for_everyone()
 
         # What is measured is what was saved, in the type it will be served in.
         saved = Checkpoint.find(self.output.staging, self.trust_remote_code)
         after = saved.load(device_map={"": before.device}, dtype=before.dtype)
-        totals = [trainer._held_out.measure(Scorer(model, decoder_start(target))) for model in (before, after)]
+        old, new = (trainer._held_out.measure(Scorer(model, decoder_start(target))) for model in (before, after))
         if not main:
             return None
-        timed, settings = trainer.eval_dataset[: self.timed_prompts], generation_settings(target, self.args)
-        speeds = race(target, [None, before, after], timed, settings, self.draft_length) if timed else []
-        report = Report(totals[0], totals[1], speeds, len(timed), self.draft_length)
-        card = model_card(before, target, self.args, str(report), adapter=self.keep_adapter)
-        (self.output.staging / "README.md").write_text(card, encoding="utf-8")
-        self.output.publish()
+
+        report = Report(old, new, speeds=[], timed_prompts=0, draft_length=self.draft_length)
+        is_no_worse = mean(new) >= mean(old)  # not so for the NaN of a run that diverged
+        if not (is_no_worse or self.keep_worse):
+            del after  # its weights may be mapped from the files that are about to go
+            self.output.stage(self._untrained(before), tokenizer)
+            report.kept_start = True
+        elif timed := trainer.eval_dataset[: self.timed_prompts]:
+            settings = generation_settings(target, self.args)
+            report.speeds = race(target, [None, before, after], timed, settings, self.draft_length)
+            report.timed_prompts = len(timed)
+        self.output.publish(model_card(before, target, self.args, str(report), adapter=self.keep_adapter))
+        if not report.kept_start:  # else the checkpoints are the only copy of the training
+            self.output.discard_training()
         return report
+
+    def _train(self, trainer: DraftTrainer) -> None:
+        try:
+            trainer.train(resume_from_checkpoint=True)
+        except Exception as error:
+            # `Trainer` evaluates and then saves, and clears each flag as it finishes.
+            if trainer.control.should_save and not trainer.control.should_evaluate:
+                raise atomic.failure(self.output.training, error) from error
+            raise
 
     def _starting_points(self, target: Any, draft: Any) -> tuple[Any, Any]:
         """The draft as it would be served today, and a copy to train."""
-        source = target if draft is None else draft
-        if self.layers is None and compat.base_model(source) is source:
+        original = target if draft is None else draft
+        base = compat.base_model(original)
+        if self.layers is None and base is original:
             return draft, copy.deepcopy(draft)
         if self.keep_adapter:
             raise ValueError("--keep-adapter needs a plain --draft, used whole, for the adapter to be loaded on")
-        base, student = compat.base_model(source), copy_layers(source, self.layers)
-        return _narrowed(copy.deepcopy(student), base.dtype).to(compat.input_device(base)), student
+        student = copy_layers(original, self.layers)
+        before = _narrowed(copy.deepcopy(student), base.dtype)
+        return before.to(compat.input_device(base)), student
 
     def _lora(self) -> Any:
         if self.lora_rank is None:
@@ -110,12 +132,19 @@ class Job:
         settings = [getattr(self.args, name) for name in _SHAPING]
         return digest(trainer._cache.target_key, fingerprint(before), prompts, settings, self.lora_rank)
 
-    def _save(self, trainer: DraftTrainer, dtype: torch.dtype) -> None:
+    def _trained(self, trainer: DraftTrainer, dtype: torch.dtype) -> Any:
         model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+        if self.keep_adapter:
+            return model
+        return _narrowed(model if self.lora_rank is None else model.merge_and_unload(), dtype)
+
+    def _untrained(self, before: Any) -> Any:
+        """`before`, in the form that was asked for. A new LoRA adapter changes nothing."""
         if not self.keep_adapter:
-            model = _narrowed(model if self.lora_rank is None else model.merge_and_unload(), dtype)
-        model.save_pretrained(self.output.staging)
-        trainer.processing_class.save_pretrained(self.output.staging)
+            return before
+        import peft
+
+        return peft.get_peft_model(copy.deepcopy(before), self._lora())
 
 
 def _narrowed(model: Any, dtype: torch.dtype) -> Any:

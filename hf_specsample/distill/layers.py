@@ -32,9 +32,8 @@ def copy_layers(model: Any, count: int | None = None) -> tf.PreTrainedModel:
     # A loaded model may hold an output layer of its own, whatever its config says.
     head, embeddings = (_plain(part).weight for part in (base.get_output_embeddings(), base.get_input_embeddings()))
     if head is not embeddings and not head.is_meta:
-        result.get_output_embeddings().weight = torch.nn.Parameter(
-            result.get_output_embeddings().weight.detach().clone()
-        )
+        untied = result.get_output_embeddings()
+        untied.weight = torch.nn.Parameter(untied.weight.detach().clone())
     with torch.no_grad():
         for name, weight in result.state_dict().items():
             path, _, leaf = name.rpartition(".")

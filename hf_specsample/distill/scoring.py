@@ -15,6 +15,7 @@ from .losses import Loss, bucketed, likeliest, log_probs
 from .samples import Sample
 
 CHUNK = 256  # positions
+_ORDINARY_TOKEN = 3  # the lowest ids are often padding, whose logits may all be zero
 # For a slice of positions: the target's log-probabilities, and their tokens unless they cover the vocabulary.
 Reference = Callable[[slice], tuple[Tensor, Tensor | None]]
 
@@ -56,7 +57,9 @@ class Scorer:
     """A model split before its output layer, which then runs on supervised positions only."""
 
     def __init__(self, model: Any, start: int | None) -> None:
-        self.model, self._start, self._base = model, start, compat.base_model(model)
+        self.model = model
+        self._start = start
+        self._base = compat.base_model(model)
         self._head = self._base.get_output_embeddings()
         if self._head is None or self._base.main_input_name != "input_ids":
             raise ValueError(
@@ -67,7 +70,7 @@ class Scorer:
             logits = model(**self._one_token()).logits
         if len(raw) != 1:
             raise ValueError(f"{type(self._base).__name__} cannot be distilled: it does not call its output layer once")
-        self.width: int = logits.shape[-1]
+        self.vocab_size: int = logits.shape[-1]
         self._head_is_last = torch.equal(raw[0].float().cpu(), logits.float().cpu())
 
     def readable(self, ids: Tensor) -> Tensor:
@@ -82,9 +85,9 @@ class Scorer:
             inputs = dict(input_ids=self.readable(ids))
             spans = [(len(sample.prompt) - 1, sample.length - 1) for sample in samples]
         else:
-            source, mask = padded([sample.prompt for sample in samples])
+            prompts, mask = padded([sample.prompt for sample in samples])
             ids, _ = padded([(self._start, *sample.answer[:-1]) for sample in samples])
-            inputs = dict(input_ids=self.readable(source), decoder_input_ids=self.readable(ids))
+            inputs = dict(input_ids=self.readable(prompts), decoder_input_ids=self.readable(ids))
             spans = [(0, len(sample.answer)) for sample in samples]
         states: list[Tensor] = []
 
@@ -106,7 +109,7 @@ class Scorer:
             return self.model(**self._one_token()).logits[0]
 
     def _one_token(self) -> dict[str, Any]:
-        ids = self.readable(torch.full((1, 1), 3))  # the lowest ids are often padding, whose logits may all be zero
+        ids = self.readable(torch.full((1, 1), _ORDINARY_TOKEN))
         inputs = dict(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
         return inputs if self._start is None else inputs | dict(decoder_input_ids=ids)
 
@@ -132,13 +135,19 @@ def top_probabilities(target: Scorer, samples: Sequence[Sample], temperature: fl
 
 
 def compare(
-    measures: Sequence[Loss], draft: Scorer, hidden: Tensor, reference: Reference, *, width: int, temperature: float
+    measures: Sequence[Loss],
+    draft: Scorer,
+    hidden: Tensor,
+    reference: Reference,
+    *,
+    vocab_size: int,
+    temperature: float,
 ) -> Tensor:
-    """Each measure at each position, [measures, positions]. `width` is the size of the target's vocabulary."""
+    """Each measure at each position, [measures, positions]. `vocab_size` is the target's."""
 
     def measure(states: Tensor, chunk: slice) -> Tensor:
         expected, tokens = reference(chunk)
-        values = log_probs(align(draft.logits(states), width), temperature)
+        values = log_probs(align(draft.logits(states), vocab_size), temperature)
         if tokens is not None:
             values = bucketed(values, tokens.to(values.device))
         return torch.stack([function(expected.to(values.device), values) for function in measures])

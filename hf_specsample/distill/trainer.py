@@ -10,16 +10,17 @@ import torch
 import transformers as tf
 from torch import Tensor
 
-from .. import compat
-from . import samples as data
+from .. import atomic, compat
+from . import data
 from .arguments import DraftTrainingArguments
 from .cache import AnswerCache
 from .card import model_card
 from .evaluation import HeldOut, mean
+from .hashing import seed_from
 from .losses import LOSSES
-from .samples import Sample
+from .samples import Sample, SimilarLengths
 from .scoring import Scorer, cached_reference, compare, decoder_start, frozen, live_reference
-from .writing import generation_settings, seed_from, write
+from .writing import generation_settings, write
 
 
 class DraftTrainer(tf.Trainer):
@@ -51,10 +52,18 @@ class DraftTrainer(tf.Trainer):
     ) -> None:
         args = DraftTrainingArguments() if args is None else args
         _check(model, target, args, kwargs)
-        self.target, start = target, decoder_start(target)
+        start = decoder_start(target)
+        self.target = target
         self._target = Scorer(target, start)
         self._prompt_limit = data.prompt_limit(args, [model, target])
-        training, held_out = _split(train_dataset, eval_dataset, processing_class, args, self._prompt_limit, start)
+        training, held_out = data.split(
+            train_dataset,
+            eval_dataset,
+            processing_class,
+            args,
+            limit=self._prompt_limit,
+            encoder_decoder=start is not None,
+        )
 
         model = _trainable(model, peft_config, args)
         use_cache = getattr(model.config, "use_cache", True)
@@ -82,7 +91,7 @@ class DraftTrainer(tf.Trainer):
         if args.answers == "target" or (args.answers == "given" and args.top_k):
             samples = self._cache.complete(samples * args.answers_per_prompt, args.top_k, "Target, training prompts")
         size = args.per_device_train_batch_size
-        order = data.SimilarLengths(samples, size, args.seed, epoch=lambda: int(self.state.epoch or 0))
+        order = SimilarLengths(samples, size, args.seed, epoch=lambda: int(self.state.epoch or 0))
         loader = torch.utils.data.DataLoader(
             samples, size, sampler=order, collate_fn=_as_batch, drop_last=args.dataloader_drop_last
         )
@@ -95,7 +104,9 @@ class DraftTrainer(tf.Trainer):
             settings = generation_settings(self.target, self.args)
             for index, batch in enumerate(batches):
                 seed = seed_from(self.args.seed, self.state.global_step, self.args.process_index, index)
-                batch["samples"] = write(self._draft, batch["samples"], settings, seed=seed, width=self._target.width)
+                batch["samples"] = write(
+                    self._draft, batch["samples"], settings, seed=seed, vocab_size=self._target.vocab_size
+                )
         tokens = sum(len(sample.answer) for batch in batches for sample in batch["samples"])
         return batches, self.accelerator.reduce(torch.tensor(float(tokens), device=device), "mean")
 
@@ -109,9 +120,10 @@ class DraftTrainer(tf.Trainer):
             with frozen(self.target):
                 reference = live_reference(self._target, self._target.hidden(samples), temperature)
         with self.accelerator.autocast():
-            hidden, measures = self._draft.hidden(samples, model), [LOSSES[self.args.loss]]
+            hidden = self._draft.hidden(samples, model)
+            measures = [LOSSES[self.args.loss]]
             values = compare(
-                measures, self._draft, hidden, reference, width=self._target.width, temperature=temperature
+                measures, self._draft, hidden, reference, vocab_size=self._target.vocab_size, temperature=temperature
             )
         loss: Tensor = values.mean() if num_items_in_batch is None else values.sum() / num_items_in_batch
         return (loss, values[0]) if return_outputs else loss
@@ -124,7 +136,7 @@ class DraftTrainer(tf.Trainer):
             held_out = self._held_out
         else:
             examples = data.as_examples(eval_dataset, "eval_dataset")
-            held_out = self._answered(data.encode(examples, self.processing_class, self._prompt_limit))
+            held_out = self._answered(data.encode(examples, self.processing_class, self.args, self._prompt_limit))
         totals = held_out.measure(self._draft)
         metrics = {f"{metric_key_prefix}_{name}": mean(totals, name) for name in ("overlap", "loss")}
         self.log(metrics)
@@ -136,7 +148,7 @@ class DraftTrainer(tf.Trainer):
             results = f"Overlap, the chance that a drafted token is accepted: {self._overlap()}."
             adapter = compat.base_model(self.model) is not self.model
             card = model_card(self.model, self.target, self.args, results, adapter=adapter)
-            Path(self.args.output_dir, "README.md").write_text(card, encoding="utf-8")
+            atomic.write({Path(self.args.output_dir, "README.md"): card.encode()})
 
     def _overlap(self) -> str:
         logged = {entry["step"]: entry["eval_overlap"] for entry in self.state.log_history if "eval_overlap" in entry}
@@ -185,25 +197,6 @@ def _check(model: Any, target: Any, args: Any, kwargs: dict[str, Any]) -> None:
         raise ValueError("the draft is offloaded, and cannot be trained so: load it on one device")
     if args.fsdp or args.deepspeed:
         raise ValueError("a draft is trained whole in each process: FSDP and DeepSpeed are not supported")
-
-
-def _split(
-    train: Any, held: Any, tokenizer: Any, args: DraftTrainingArguments, limit: int, start: int | None
-) -> tuple[list[Sample], list[Sample] | None]:
-    examples, answer = data.as_examples(train, "train_dataset"), None
-    if args.answers == "given":
-        data.require_answers(examples)
-        answer = functools.partial(
-            data.answer_tokens, tokenizer=tokenizer, encoder_decoder=start is not None, most=args.max_new_tokens
-        )
-    training = data.encode(examples, tokenizer, limit, answer)
-    if held is not None:
-        held_out = data.encode(data.as_examples(held, "eval_dataset"), tokenizer, limit)
-    elif args.eval_strategy != "no":
-        held_out = data.hold_out(training, args.seed)
-    else:
-        return training, None
-    return data.without(training, held_out), held_out
 
 
 def _trainable(model: Any, peft_config: Any, args: DraftTrainingArguments) -> Any:

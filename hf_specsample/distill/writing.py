@@ -1,7 +1,5 @@
 """Having a model answer a batch of prompts."""
 
-import hashlib
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +8,7 @@ import transformers as tf
 from torch import Tensor
 
 from .. import compat
+from ..bench.timing import up_to_end
 from ..plugin.entry import generate
 from .arguments import DraftTrainingArguments
 from .losses import likeliest, log_probs
@@ -44,14 +43,6 @@ _PLAIN = dict.fromkeys(
 )
 
 
-def digest(*values: Any) -> str:
-    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()
-
-
-def seed_from(*values: Any) -> int:
-    return int(digest(*values)[:15], 16)
-
-
 def generation_settings(target: Any, args: DraftTrainingArguments) -> dict[str, Any]:
     stops = compat.base_model(target).generation_config.eos_token_id
     settings = _PLAIN | dict(
@@ -68,12 +59,13 @@ def generation_settings(target: Any, args: DraftTrainingArguments) -> dict[str, 
 
 
 def write(
-    writer: Scorer, samples: Sequence[Sample], settings: dict[str, Any], *, seed: int, width: int, top_k: int = 0
+    writer: Scorer, samples: Sequence[Sample], settings: dict[str, Any], *, seed: int, vocab_size: int, top_k: int = 0
 ) -> list[Sample]:
-    """`samples` with answers in the first `width` tokens, and the writer's `top_k` probabilities along them."""
+    """`samples` with answers in the first `vocab_size` tokens, and the writer's `top_k` probabilities along them."""
     encoder_decoder = "decoder_start_token_id" in settings
     ids, mask = padded([sample.prompt for sample in samples], left=not encoder_decoder)
-    ids, recorder = writer.readable(ids), _Recorder(width, top_k, settings.get("temperature", 1.0))
+    ids = writer.readable(ids)
+    recorder = _Recorder(vocab_size, top_k, settings.get("temperature", 1.0))
     with frozen(writer.model):
         output = generate(
             writer.model,
@@ -84,23 +76,26 @@ def write(
             **settings,
         )
     rows = output[:, 1 if encoder_decoder else ids.shape[1] :].tolist()
-    stops, written = settings["eos_token_id"] or (), []
+    written = []
     for row, (sample, tokens) in enumerate(zip(samples, rows, strict=True)):
-        length = next((index + 1 for index, token in enumerate(tokens) if token in stops), len(tokens))
-        written.append(Sample(sample.prompt, tuple(tokens[:length]), *recorder.row(row, length)))
+        answer = up_to_end(tokens, settings["eos_token_id"])
+        written.append(Sample(sample.prompt, tuple(answer), *recorder.row(row, len(answer))))
     return written
 
 
 class _Recorder(tf.LogitsProcessor):
     """Keeps the likeliest tokens of each step, which saves a second pass over the answers."""
 
-    def __init__(self, width: int, top_k: int, temperature: float) -> None:
-        self._width, self._top_k, self._temperature = width, top_k, temperature
+    def __init__(self, vocab_size: int, top_k: int, temperature: float) -> None:
+        self._vocab_size = vocab_size
+        self._top_k = top_k
+        self._temperature = temperature
         self._steps: list[tuple[Tensor, Tensor]] = []
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        if scores.shape[-1] > self._width:
-            scores = scores.masked_fill(torch.arange(scores.shape[-1], device=scores.device) >= self._width, -torch.inf)
+        if scores.shape[-1] > self._vocab_size:
+            beyond = torch.arange(scores.shape[-1], device=scores.device) >= self._vocab_size
+            scores = scores.masked_fill(beyond, -torch.inf)
         if self._top_k:
             tokens, values = likeliest(log_probs(scores, self._temperature), self._top_k)
             self._steps.append((tokens.cpu(), values.cpu()))

@@ -3,6 +3,7 @@
 import importlib.metadata
 from pathlib import Path
 
+from huggingface_hub import ModelCardData, SpaceCardData
 from packaging.requirements import Requirement
 
 from ..demo.app import DRAFT, TARGET
@@ -10,13 +11,18 @@ from . import templates
 
 _DISTRIBUTION = "hf_specsample"
 _PACKAGE = Path(__file__).parents[1]
+_FOR_COMMANDS_ONLY = {"rich"}  # an export runs none
+_LICENSE = "apache-2.0"
+_TAGS = ["speculative-decoding", "speculative-sampling"]
 
 
 def repository_files(name: str) -> dict[str, str]:
     """A `custom_generate` repository, which the card's examples load as `name`."""
-    sources, fields = _sources(), _fields()
+    sources = _sources()
+    fields = _fields()
+    metadata = ModelCardData(library_name="transformers", license=_LICENSE, tags=["custom_generate", *_TAGS])
     return {
-        "README.md": templates.CARD.format(name=name, **fields),
+        "README.md": templates.CARD.format(metadata=metadata.to_yaml(), name=name, **fields),
         "custom_generate/generate.py": templates.SHIM.format(**fields),
         "custom_generate/unpack.py": sources["hub/unpack.py"],
         "custom_generate/sources.py": _bundle(sources),
@@ -27,8 +33,18 @@ def repository_files(name: str) -> dict[str, str]:
 def space_files() -> dict[str, str]:
     """A Space is checked out whole, so the package goes in as an ordinary folder."""
     fields = _fields()
+    metadata = SpaceCardData(
+        title="Exact speculative sampling",
+        sdk="gradio",
+        sdk_version="6.34.0",
+        python_version="3.11",
+        app_file="app.py",
+        license=_LICENSE,
+        models=[TARGET, DRAFT],
+        tags=_TAGS,
+    )
     return {
-        "README.md": templates.SPACE_CARD.format(**fields),
+        "README.md": templates.SPACE_CARD.format(metadata=metadata.to_yaml(), **fields),
         "app.py": templates.APP.format(**fields),
         "requirements.txt": _requirements(extra="cpu"),
     } | {f"hf_specsample/{path}": text for path, text in _sources().items()}
@@ -56,6 +72,8 @@ def _requirements(extra: str = "") -> str:
     """One bound a line, since transformers checks only the first on each."""
     lines = []
     for requirement in map(Requirement, importlib.metadata.requires(_DISTRIBUTION) or ()):
-        if requirement.marker is None or requirement.marker.evaluate({"extra": extra}):
-            lines += [f"{requirement.name}{bound}\n" for bound in sorted(map(str, requirement.specifier)) or [""]]
+        applies = requirement.marker is None or requirement.marker.evaluate({"extra": extra})
+        if applies and requirement.name not in _FOR_COMMANDS_ONLY:
+            bounds = sorted(map(str, requirement.specifier)) or [""]
+            lines += [f"{requirement.name}{bound}\n" for bound in bounds]
     return "".join(lines)

@@ -5,9 +5,13 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, HfApi
 
+from .. import atomic
+
+_NAMES_SHOWN = 3
+
 
 def write(files: Mapping[str, str], folder: Path, *, force: bool = False) -> None:
-    """Writes nothing at all if any file is in the way."""
+    """Writes nothing at all if any file is in the way, or the disk cannot hold them all."""
     changed = {name: text.encode() for name, text in files.items() if not _holds(folder / name, text.encode())}
     for name in changed:
         path = folder / name
@@ -17,16 +21,15 @@ def write(files: Mapping[str, str], folder: Path, *, force: bool = False) -> Non
             raise NotADirectoryError(f"{blocker} is a file, where the export needs a folder")
     if not force:
         _refuse([name for name in changed if (folder / name).exists() or (folder / name).is_symlink()], str(folder))
-    for name, data in changed.items():
-        path = folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.unlink(missing_ok=True)  # writing through a link would change a file outside the folder
-        path.write_bytes(data)
+    for name in changed:
+        atomic.make_folder((folder / name).parent)
+    atomic.write({folder / name: data for name, data in changed.items()})
 
 
 def push(files: Mapping[str, str], repository: str, *, space: bool = False, force: bool = False) -> str:
     """Uploads `files` in one commit, creating the repository if need be. Returns its address."""
-    api, kind = HfApi(), "space" if space else "model"
+    api = HfApi()
+    kind = "space" if space else "model"
     url = api.create_repo(repository, repo_type=kind, space_sdk="gradio" if space else None, exist_ok=True)
     if not force:
         present = set(api.list_repo_files(url.repo_id, repo_type=kind))
@@ -42,5 +45,5 @@ def _holds(path: Path, data: bytes) -> bool:
 
 def _refuse(names: list[str], place: str) -> None:
     if names:
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        raise FileExistsError(f"{place} already has {', '.join(names[:3])}{more}; pass --force to overwrite")
+        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+        raise FileExistsError(f"{place} already has {', '.join(names[:_NAMES_SHOWN])}{more}; pass --force to overwrite")

@@ -19,12 +19,7 @@ def generate(*args, model, **kwargs):
 
 CARD = """\
 ---
-library_name: transformers
-license: apache-2.0
-tags:
-- custom_generate
-- speculative-decoding
-- speculative-sampling
+{metadata}
 ---
 
 # Exact speculative sampling
@@ -79,18 +74,7 @@ main(target="{target}", draft="{draft}")
 
 SPACE_CARD = """\
 ---
-title: Exact speculative sampling
-sdk: gradio
-sdk_version: 6.34.0
-python_version: "3.11"
-app_file: app.py
-license: apache-2.0
-models:
-- {target}
-- {draft}
-tags:
-- speculative-decoding
-- speculative-sampling
+{metadata}
 ---
 
 # Exact speculative sampling

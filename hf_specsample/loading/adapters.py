@@ -5,7 +5,6 @@ from types import ModuleType
 import torch
 import transformers as tf
 from accelerate.hooks import remove_hook_from_module
-from accelerate.utils import has_offloaded_params
 
 from .. import compat
 
@@ -20,7 +19,9 @@ def import_peft(adapter: str) -> ModuleType:
 
 def with_adapter(model: tf.PreTrainedModel, adapter: str) -> torch.nn.Module:
     peft = import_peft(adapter)
-    offloaded = {module: compat.input_device(module) for module in model.modules() if _is_offloaded(module)}
+    offloaded = {
+        module: compat.input_device(module) for module in model.modules() if compat.has_offloaded_weights(module)
+    }
     if not offloaded:
         return peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")
     # PEFT's loader would place the model afresh, whatever max_memory said.
@@ -33,15 +34,13 @@ def with_adapter(model: tf.PreTrainedModel, adapter: str) -> torch.nn.Module:
     return adapted.eval()
 
 
-def _is_offloaded(module: torch.nn.Module) -> bool:
-    return "_hf_hook" in vars(module) and has_offloaded_params(module)  # PEFT's wrappers pass attributes through
-
-
 def _materialise(module: torch.nn.Module, offloaded: dict[torch.nn.Module, torch.device], device: torch.device) -> None:
     """Give memory to the adapter's weights, which PEFT leaves without any beside an offloaded module."""
     if module in offloaded:
         return
-    if _is_offloaded(module):  # a trained copy of an offloaded module, which must not read the original's weights
+    if compat.has_offloaded_weights(
+        module
+    ):  # a trained copy of an offloaded module, which must not read the original's weights
         remove_hook_from_module(module)
     if any(weight.is_meta for weight in module.parameters(recurse=False)):
         module.to_empty(device=device, recurse=False)

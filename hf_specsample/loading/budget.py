@@ -25,8 +25,8 @@ class Footprint:
         text = model.config.get_text_config(decoder=True)
         heads = getattr(text, "num_attention_heads", None) or 0  # a recurrent model's state does not grow
         head_size = getattr(text, "head_dim", None) or getattr(text, "hidden_size", 0) // max(heads, 1)
-        width = (getattr(text, "num_key_value_heads", None) or heads) * head_size
-        cache = 2 * getattr(text, "num_hidden_layers", 0) * width * tokens * model.dtype.itemsize
+        key_size = (getattr(text, "num_key_value_heads", None) or heads) * head_size
+        cache = 2 * getattr(text, "num_hidden_layers", 0) * key_size * tokens * model.dtype.itemsize  # keys and values
         bits = _bits(getattr(model.config, "quantization_config", None) or {})
         scale = bits / (8 * model.dtype.itemsize) if bits else 1
         return cls(int(weights * scale), int(largest_layer * scale), cache)
@@ -70,8 +70,10 @@ class Budget:
 
 
 def readable(size: float) -> str:
-    unit, name = next((pair for pair in ((1e9, "GB"), (1e6, "MB")) if size >= pair[0]), (1e3, "kB"))
-    return f"{size / unit:.1f} {name}"
+    for unit, name in ((1e9, "GB"), (1e6, "MB")):
+        if size >= unit:
+            return f"{size / unit:.1f} {name}"
+    return f"{size / 1e3:.1f} kB"
 
 
 def label(device: Device | torch.device) -> str:

@@ -44,6 +44,11 @@ class Checkpoint:
                 return tf.AutoTokenizer.from_pretrained(place, trust_remote_code=self.trust_remote_code)
         return None
 
+    def required_tokenizer(self) -> Any:
+        if (tokenizer := self.tokenizer()) is None:
+            raise OSError(f"{self.name!r} has no tokenizer; save one beside it with tokenizer.save_pretrained")
+        return tokenizer
+
     def skeleton(self, dtype: torch.dtype | str) -> tf.PreTrainedModel:
         """The model with no memory behind its weights."""
         dtype = (self.config.dtype or torch.float32) if dtype == "auto" else dtype
@@ -64,12 +69,13 @@ class Checkpoint:
             (tf.AutoModelForSeq2SeqLM, tf.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING),
             (tf.AutoModelForCausalLM, tf.MODEL_FOR_CAUSAL_LM_MAPPING),
         ]
-        config, remote = type(self.config), getattr(self.config, "auto_map", {})
+        config = type(self.config)
         known = {auto: mapping[config].__name__ for auto, mapping in kinds if config in mapping}
         saved_as = [auto for auto, name in known.items() if name in (self.config.architectures or ())]
-        for auto in (*saved_as, *known, *(auto for auto, _ in kinds if auto.__name__ in remote)):
-            return auto
-        raise ValueError(f"{self.name!r} is a {self.config.model_type} model, which cannot generate text")
+        remote = [auto for auto, _ in kinds if auto.__name__ in getattr(self.config, "auto_map", {})]
+        if not (candidates := [*saved_as, *known, *remote]):
+            raise ValueError(f"{self.name!r} is a {self.config.model_type} model, which cannot generate text")
+        return candidates[0]
 
 
 def _file(place: str, name: str) -> str | None:
@@ -83,6 +89,6 @@ def _base_of(name: str) -> str:
     if (path := _file(name, _ADAPTER_CONFIG)) is None or _file(name, "config.json"):
         return name
     import_peft(name)  # before the base's weights are read for nothing
-    if not (base := json.loads(Path(path).read_text()).get("base_model_name_or_path")):
+    if not (base := json.loads(Path(path).read_bytes()).get("base_model_name_or_path")):
         raise ValueError(f"the adapter {name!r} does not name its base model in {_ADAPTER_CONFIG}")
     return base

@@ -1,6 +1,5 @@
 """Loading a target with its drafts."""
 
-import logging
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,14 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import compat
+from .. import compat, notices
 from ..config import is_count
 from ..drafters.other_tokenizer import same_tokens
 from ..plugin.entry import enable
 from .budget import Budget, Device, Footprint, label, readable
 from .checkpoints import Checkpoint
-
-logger = logging.getLogger("hf_specsample")
 
 CACHE_TOKENS = 2048
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -84,7 +81,8 @@ def load_pair(
     except TokenizerMismatch as error:
         advice = "pass other_tokenizer=True here, and tokenizer= and assistant_tokenizer= to generate"
         raise ValueError(f"{error}; to draft through text, {advice}") from None
-    return models.target, models.drafts[0].model if models.drafts else None, models.tokenizer
+    loaded_draft = models.drafts[0].model if models.drafts else None
+    return models.target, loaded_draft, models.tokenizer
 
 
 def load_models(
@@ -110,20 +108,19 @@ def load_models(
         raise ValueError('max_memory needs a device_map that plans, such as "auto", and a target that is not sharded')
     target = Checkpoint.find(target_name, trust_remote_code)
     drafts = [Checkpoint.find(name, trust_remote_code) for name in draft_names]
-    if (tokenizer := target.tokenizer()) is None:
-        raise OSError(f"{target.name!r} has no tokenizer; save one beside it with tokenizer.save_pretrained")
+    tokenizer = target.required_tokenizer()
     tokenizers = [_own_tokenizer(draft, target, tokenizer, allowed=other_tokenizer) for draft in drafts]
 
     devices = [draft_device] * len(drafts)
     if planned:
         devices, target_options["max_memory"] = _plan(target, drafts, max_memory, dtype, cache_tokens, draft_device)
     model = target.load(device_map=None if sharded else device_map, dtype=dtype, **target_options)
-    logger.info("target %s: %s", target.name, _describe(compat.base_model(model)))
+    notices.log.info("target %s: %s", target.name, _describe(compat.base_model(model)))
     loaded = []
     for draft, device, own in zip(drafts, devices, tokenizers, strict=True):
         device = compat.input_device(compat.base_model(model)) if device is None else device
         loaded.append(LoadedDraft(draft.name, draft.load(device_map={"": device}, dtype=dtype), own))
-        logger.info("draft %s: whole on %s", draft.name, label(device))
+        notices.log.info("draft %s: whole on %s", draft.name, label(device))
     return Models(enable(model), loaded, tokenizer)
 
 
@@ -159,7 +156,7 @@ def _plan(
         budget.place_draft(draft.name, size, draft_device) for draft, size in zip(drafts, sizes[1:], strict=True)
     ]
     room = budget.for_target(target.name, sizes[0])
-    logger.info(
+    notices.log.info(
         "keeping %s for the caches of %d tokens; the target's %s of weights may use %s",
         readable(sum(size.cache for size in sizes)),
         cache_tokens,

@@ -6,9 +6,12 @@ from typing import Any
 
 from .example import Example
 
-PROMPT_COLUMNS = ("prompt", "text", "messages", "conversations", "turns")
+CHAT_COLUMNS = ("messages", "conversations", "turns")
+PROMPT_COLUMNS = ("prompt", "text", *CHAT_COLUMNS)
 _ANSWER_COLUMNS = ("answer", "completion", "response")
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
+_QUOTED_NAME, _QUOTED_MESSAGE = 40, 80  # the most characters that an error repeats
+TOO_DEEP = "it is nested too deeply to read"
 
 
 def fold(name: Any) -> str:
@@ -20,7 +23,7 @@ def wanted_columns(column: str | None) -> tuple[str, ...]:
 
 
 def missing_column(found: list[Any], column: str | None) -> str:
-    names = ", ".join(repr(str(name)[:40]) for name in found) or "none"
+    names = ", ".join(repr(str(name)[:_QUOTED_NAME]) for name in found) or "none"
     wanted = f"column {column!r}" if column else f"prompt column ({', '.join(PROMPT_COLUMNS)})"
     return f"no {wanted}; found {names}. Name the one with the prompts in --column"
 
@@ -28,16 +31,26 @@ def missing_column(found: list[Any], column: str | None) -> str:
 def to_example(record: Any, origin: str, column: str | None = None) -> Example:
     """`record` is a prompt, a conversation, or a mapping with either in one of its columns."""
     try:
-        if not isinstance(record, Mapping):
-            return Example(*_conversation(record), origin=origin)
-        name = _prompt_column(record, column)
-        cells = {fold(key): value for key, value in record.items() if key != name}
-        messages, answer = _conversation(_unpack(record[name], fold(name)))
+        prompt, cells = _split(record, column)
+        messages, answer = _conversation(prompt)
         if _is_text(cells.get("system")) and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": cells["system"]})
-        return Example(messages, answer or _answer(cells), _category(cells), origin)
+        answer = answer or _answer(cells)
+        category = _category(cells)
     except ValueError as error:
         raise ValueError(f"{origin}: {error}") from None
+    except RecursionError:
+        raise ValueError(f"{origin}: {TOO_DEEP}") from None
+    return Example(messages, answer, category, origin, form="text" if isinstance(prompt, str) else "chat")
+
+
+def _split(record: Any, column: str | None) -> tuple[Any, dict[str, Any]]:
+    """The prompt, and the other cells by their folded names."""
+    if not isinstance(record, Mapping):
+        return record, {}
+    name = _prompt_column(record, column)
+    cells = {fold(key): value for key, value in record.items() if key != name}
+    return _unpack(record[name], fold(name)), cells
 
 
 def _is_text(value: Any) -> bool:
@@ -57,7 +70,7 @@ def _prompt_column(record: Mapping[Any, Any], column: str | None) -> Any:
 
 
 def _unpack(value: Any, name: str) -> Any:
-    if not isinstance(value, str) or name not in ("messages", "conversations", "turns") or value.lstrip()[:1] != "[":
+    if not isinstance(value, str) or name not in CHAT_COLUMNS or not value.lstrip().startswith("["):
         return value
     try:
         return json.loads(value)  # a table keeps a conversation as JSON in one cell
@@ -84,14 +97,17 @@ def _conversation(value: Any) -> tuple[list[dict[str, str]], str | None]:
 
 
 def _message(turn: Any) -> dict[str, str]:
-    cells = {fold(key): value for key, value in turn.items() if value is not None} if isinstance(turn, Mapping) else {}
-    role, content = cells.get("role", cells.get("from")), cells.get("content", cells.get("value"))
+    items = turn.items() if isinstance(turn, Mapping) else ()
+    cells = {fold(key): value for key, value in items if value is not None}
+    role = cells.get("role", cells.get("from"))
+    content = cells.get("content", cells.get("value"))
     if isinstance(content, list):
         if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
             raise ValueError("a message has a part that is not text")
         content = "".join(part["text"] for part in content)
     if not isinstance(role, str) or not isinstance(content, str):
-        raise ValueError(f"a message needs text in 'role' and 'content', or 'from' and 'value': {str(turn)[:80]}")
+        quoted = repr(turn)[:_QUOTED_MESSAGE]
+        raise ValueError(f"a message needs text in 'role' and 'content', or 'from' and 'value': {quoted}")
     return {"role": _ROLES.get(fold(role), fold(role)), "content": content}
 
 

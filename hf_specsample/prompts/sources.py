@@ -1,24 +1,26 @@
 """Files and data sets by name."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from . import formats
 from .example import Example
+from .json_files import json_records
 from .records import to_example
+from .table_files import table_records
+from .text_files import Reader, file_records, text_records
 
 _READERS = {
-    ".txt": formats.text_records,
-    ".text": formats.text_records,
-    ".json": formats.json_records,
-    ".jsonl": formats.json_records,
-    ".ndjson": formats.json_records,
-    ".csv": formats.table_records,
-    ".tsv": formats.table_records,
+    ".txt": text_records,
+    ".text": text_records,
+    ".json": json_records,
+    ".jsonl": json_records,
+    ".ndjson": json_records,
+    ".csv": table_records,
+    ".tsv": table_records,
 }
 _SUFFIXES = [*_READERS, ".parquet"]
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?(:.+)?")
 
 
 def read_examples(source: str, *, column: str | None = None, split: str | None = None) -> list[Example]:
@@ -37,10 +39,8 @@ def read_examples(source: str, *, column: str | None = None, split: str | None =
     if path.is_file() and split is not None:
         raise ValueError(f"{source}: a single file has no split {split!r}")
     if path.is_file() and path.suffix.lower() != ".parquet":
-        records = _file_records(source, path, column)
-    elif path.exists() or (
-        path.suffix.lower() not in _SUFFIXES and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(:.+)?", source)
-    ):
+        records = file_records(source, _reader(source), column)
+    elif path.exists() or (path.suffix.lower() not in _SUFFIXES and _HUB_NAME.fullmatch(source)):
         records = ((f"{source}, row {row}", record) for row, record in enumerate(_dataset(source, path, split), 1))
     else:
         raise ValueError(f"{source}: no such file")
@@ -50,16 +50,10 @@ def read_examples(source: str, *, column: str | None = None, split: str | None =
     return examples
 
 
-def _file_records(source: str, path: Path, column: str | None) -> Iterator[tuple[str, Any]]:
-    if (reader := _READERS.get(path.suffix.lower())) is None:
+def _reader(source: str) -> Reader:
+    if (reader := _READERS.get(Path(source).suffix.lower())) is None:
         raise ValueError(f"{source}: cannot tell the format from the name. End it in one of {', '.join(_SUFFIXES)}")
-    try:
-        if (text := formats.decode(path)).strip():
-            yield from ((f"{source}, line {line}", record) for line, record in reader(text, column))
-    except formats.BrokenLine as error:
-        raise ValueError(f"{source}, {error}") from None
-    except OSError as error:
-        raise ValueError(f"{source}: {error.strerror}") from None
+    return reader
 
 
 def _dataset(source: str, path: Path, split: str | None) -> Any:
@@ -76,9 +70,9 @@ def _dataset(source: str, path: Path, split: str | None) -> Any:
             loaded = datasets.load_from_disk(str(path))
             return _choose(loaded if isinstance(loaded, dict) else {"train": loaded}, split)
         name = [str(path)] if path.is_dir() else source.split(":", 1)
-        return (
-            _choose(datasets.load_dataset(*name), None) if split is None else datasets.load_dataset(*name, split=split)
-        )
+        if split is not None:
+            return datasets.load_dataset(*name, split=split)
+        return _choose(datasets.load_dataset(*name), None)
     except Exception as error:  # datasets, Arrow and the Hub client each have their own
         problem = "cannot read it" if path.exists() else "no such file, and no data set of that name could be loaded"
         raise ValueError(f"{source}: {problem}: {error.__cause__ or error}") from error

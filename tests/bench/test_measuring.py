@@ -7,7 +7,7 @@ import hf_specsample
 from hf_specsample.bench import plot, runner, table
 from hf_specsample.bench.modes import Guesser, Mode, plan
 from hf_specsample.bench.report import build_report
-from hf_specsample.bench.runner import Benchmark, Results
+from hf_specsample.bench.runner import Benchmark, Heat, Results
 from hf_specsample.bench.timing import Run, time_call
 from hf_specsample.bench.workload import Batch
 from tests import toys
@@ -35,7 +35,7 @@ def report_of(seconds, rounds=51):
     results = Results(list(seconds), [Batch("only", {})])
     for repeat, times in enumerate(zip(*seconds.values(), strict=True)):
         runs = [Run([[5] * 101], 1.0, time, 100, rounds, None) for time in times]
-        results.heats.append((repeat, 0, dict(zip(seconds, runs, strict=True))))
+        results.heats.append(Heat(repeat, 0, dict(zip(seconds, runs, strict=True))))
     return build_report(results, {"target": "large"})
 
 
@@ -134,7 +134,7 @@ def test_speed_is_the_median_and_spread_is_the_range():
 
 def test_a_batch_that_one_mode_could_not_time_is_left_out_for_all():
     slow, fast, empty = Run([[1]], 1, 1, 10, 2, None), Run([[1]], 1, 1, 90, 2, None), Run([[1]], 1, 0, 0, 1, None)
-    heats = [(0, 0, {PLAIN: slow, OFF: slow}), (0, 1, {PLAIN: empty, OFF: fast})]
+    heats = [Heat(0, 0, {PLAIN: slow, OFF: slow}), Heat(0, 1, {PLAIN: empty, OFF: fast})]
     batches = [Batch("long", {}), Batch("short", {})]
     report = build_report(Results([PLAIN, OFF], batches, heats), {})
     assert report["kernel_gain"] == pytest.approx(1)

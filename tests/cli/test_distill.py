@@ -6,7 +6,7 @@ import torch
 import transformers as tf
 from huggingface_hub import ModelCard
 
-from hf_specsample.cli import options
+from hf_specsample.cli import loading
 from hf_specsample.cli.main import main
 from hf_specsample.distill import DraftTrainer, job
 from tests import toys
@@ -110,7 +110,7 @@ def test_the_same_command_resumes_and_another_is_refused(tmp_path, monkeypatch, 
     ],
 )
 def test_bad_input_is_named_before_any_model_loads(flags, message, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(options, "load", lambda args: pytest.fail("a model was loaded"))
+    monkeypatch.setattr(loading, "load", lambda args: pytest.fail("a model was loaded"))
     (tmp_path / "taken").mkdir()
     (tmp_path / "taken/config.json").write_text("{}")
     (tmp_path / "prompts.jsonl").write_text('{"prompt": "a"}\n{"prompt": "b"}\n')

@@ -5,23 +5,16 @@ import re
 import pytest
 import torch
 import transformers as tf
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from hf_specsample import SpeculativeConfig
-from hf_specsample.cli.generate import _speed_lines
+from hf_specsample.cli.comparison import on_speed
 from hf_specsample.cli.main import main
 from hf_specsample.cli.streaming import Printer
 from tests import toys
+from tests.text.tokenizers import byte_tokenizer
 
 PROMPT, TOKENS = "Hello hello", 24
 CHAT = f"<s>user: {PROMPT}</s><s>assistant: "
-
-
-def byte_tokenizer():
-    names = sorted(pre_tokenizers.ByteLevel.alphabet())
-    backend = Tokenizer(models.BPE({name: index for index, name in enumerate(names)}, []))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    return tf.PreTrainedTokenizerFast(tokenizer_object=backend)
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +100,8 @@ def test_compare_times_three_ways_and_says_whether_the_text_is_the_same(command)
 
 
 def test_the_gain_from_speculation_is_taken_over_the_same_kernels():
-    lines = _speed_lines({"plain generate": 2.0, "without drafting": 4.0, "speculative": 6.0}, SpeculativeConfig())
+    table = on_speed({"plain generate": 2.0, "without drafting": 4.0, "speculative": 6.0}, SpeculativeConfig())
+    lines = table.splitlines()[1:]
     assert "2.00x from the kernels" in lines[1] and "1.50x from speculation, 3.00x in all" in lines[2]
 
 

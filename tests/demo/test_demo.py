@@ -12,6 +12,7 @@ from hf_specsample.demo import app, page
 from hf_specsample.demo.runs import Run, Runs, compare
 
 from .. import toys
+from ..text.tokenizers import byte_tokenizer
 
 
 @pytest.fixture(autouse=True)
@@ -58,12 +59,9 @@ def test_model_text_stays_text():
 
 
 def test_a_character_split_across_tokens_is_shown_whole():
-    class Bytes:
-        def decode(self, ids, **options):
-            return bytes(ids).decode(errors="replace")
-
-    run = Run(list(zip("aé".encode(), ["accepted", "accepted", "recovered"], strict=True)), 1.0)
-    markup = page.render(Runs(speculative=run), Bytes())
+    tokenizer = byte_tokenizer()
+    run = Run(list(zip(tokenizer.encode("aé"), ["accepted", "accepted", "recovered"], strict=True)), 1.0)
+    markup = page.render(Runs(speculative=run), tokenizer)
     assert '<span class="accepted">a</span><span class="recovered">é</span></div>' in markup
 
 

@@ -1,7 +1,8 @@
 import pytest
 
 from hf_specsample.distill.evaluation import Totals
-from hf_specsample.distill.report import Report, Speed
+from hf_specsample.distill.report import Report
+from hf_specsample.distill.timing import Speed
 
 
 def report(gains, seconds=(), rounds=(100, 50, 40)):
