@@ -39,7 +39,8 @@ class AnswerCache:
         batches = list(enumerate(batched(ordered, self._args.generation_batch_size)))
         mine = batches[self._accelerator.process_index :: self._accelerator.num_processes]
         quiet = self._args.disable_tqdm or not self._accelerator.is_local_main_process
-        done = {index: self._batch(index, batch, top_k) for index, batch in tqdm(mine, label, disable=quiet)}
+        with tqdm(mine, label, disable=quiet) as progress:
+            done = {index: self._batch(index, batch, top_k) for index, batch in progress}
         self._accelerator.wait_for_everyone()
         completed = []
         for index, batch in batches:

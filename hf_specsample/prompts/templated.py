@@ -52,14 +52,19 @@ def _marked(example: Example, markers: _Markers) -> Example:
 def _served(text: str, markers: _Markers) -> str | None:
     """`text` up to where the model's reply begins. None if it is not in the template."""
     asked, found, reply = text.rpartition(markers.reply)
-    if found and markers.question in asked:
-        is_answered = markers.reply_end and markers.reply_end in reply
-        # A text file or a table loses the space that a prompt ends in.
-        is_stripped = text.endswith(markers.served_end.strip())
-        return asked + markers.served_end if is_answered or is_stripped else text
-    if markers.question_end and text.rstrip().endswith(markers.question_end) and markers.question in text:
+    is_answered = bool(markers.reply_end) and markers.reply_end in reply
+    after_reply = reply.partition(markers.reply_end)[2] if found and is_answered else ""
+    if _ends_in_question(after_reply if found else text, markers):
         return text.rstrip().removesuffix(markers.question_end) + markers.served_end
-    return None
+    if not found or markers.question not in asked:
+        return None
+    # A text file or a table loses the space that a prompt ends in.
+    is_stripped = text.endswith(markers.served_end.strip())
+    return asked + markers.served_end if is_answered or is_stripped else text
+
+
+def _ends_in_question(text: str, markers: _Markers) -> bool:
+    return bool(markers.question_end) and text.rstrip().endswith(markers.question_end) and markers.question in text
 
 
 def _markers(tokenizer: Any, template_kwargs: Mapping[str, Any]) -> _Markers | None:

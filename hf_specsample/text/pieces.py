@@ -29,7 +29,8 @@ class Pieces:
     def flush(self) -> str:
         """What is still held back, such as half a character at the end."""
         held, self._held = self._held, []
-        self._stream = DecodeStream(skip_special_tokens=True)
+        # The next token's leading space depends on there being one before it.
+        self._stream = DecodeStream(held[-1:], skip_special_tokens=True)
         return self._backend.decode(held, skip_special_tokens=True)
 
 

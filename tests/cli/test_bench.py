@@ -12,6 +12,7 @@ import transformers as tf
 from hf_specsample.bench import runner
 from hf_specsample.cli.main import main
 from tests import toys
+from tests.disks import full_disk
 
 QUICK = ["--max-new-tokens", "8", "--repeats", "1", "--limit", "1", "--lengths", "2"]
 
@@ -146,6 +147,16 @@ def test_results_survive_a_folder_that_vanishes(saved, tmp_path, monkeypatch, ca
     assert "K=2 (lookup)" in output.out
     assert json.loads(Path(re.search(r"saved as (.+) instead", output.err)[1]).read_text())["runs"]
     assert (tmp_path / "plot.svg").exists()
+
+
+@pytest.mark.parametrize(("flag", "name"), [("--json", "report.json"), ("--plot", "plot.svg")])
+def test_a_full_disk_keeps_the_earlier_file(flag, name, saved, tmp_path, capsys):
+    pytest.importorskip("matplotlib.font_manager")  # which writes its cache on first use
+    (tmp_path / name).write_text("earlier")
+    with full_disk(200):
+        status = main(["bench", "--target", str(saved / "target"), *QUICK, "--modes=off", flag, str(tmp_path / name)])
+    assert status == 1 and f"could not write {tmp_path / name}" in capsys.readouterr().err
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
 
 
 def test_an_interrupted_run_reports_what_it_finished(saved, tmp_path, monkeypatch, capsys):

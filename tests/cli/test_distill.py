@@ -1,4 +1,6 @@
+import json
 import re
+from pathlib import Path
 
 import peft
 import pytest
@@ -10,6 +12,7 @@ from hf_specsample.cli import loading
 from hf_specsample.cli.main import main
 from hf_specsample.distill import DraftTrainer, job
 from tests import toys
+from tests.disks import full_disk
 from tests.distill import helpers
 
 QUICK = ["--max-new-tokens", "8", "--epochs", "2", "--learning-rate", "3e-3", "--timed-prompts", "1"]
@@ -44,14 +47,86 @@ def test_it_saves_an_ordinary_model_and_reports_the_gain(tmp_path, capsys):
     card = ModelCard.load(tmp_path / "out/README.md")
     assert "speculative-decoding" in card.data.tags
     assert re.search("Result: .*", printed)[0] in card.text
+    assert "hf_specsample.enable(target)" in card.text
     assert given.items() <= contents(tmp_path).items()
     assert not (tmp_path / "out/_training").exists()
 
 
-def test_a_matched_pair_is_told_no_gain(tmp_path, capsys):
+def resuming_only(monkeypatch):
+    """From here on, a run that takes a first step dies."""
+    callbacks = [helpers.KillAt(1)]
+    monkeypatch.setattr(job, "DraftTrainer", lambda *args, **kwargs: DraftTrainer(*args, **kwargs, callbacks=callbacks))
+
+
+def test_a_draft_that_got_worse_is_saved_only_on_request(tmp_path, monkeypatch, capsys):
     helpers.saved_pair(tmp_path)
-    assert distill("--timed-prompts 0", draft="--draft target") == 0
+    assert distill(draft="--draft target") == 0
+    assert "so the draft is saved as it was before" in capsys.readouterr().out
+    assert "saved as it was before" in (tmp_path / "out/README.md").read_text()
+    assert torch.equal(helpers.weights(load("out")), helpers.weights(load("target")))
+    resuming_only(monkeypatch)
+    assert distill("--keep-worse", draft="--draft target") == 0
     assert "Result: no gain" in capsys.readouterr().out
+    assert not torch.equal(helpers.weights(load("out")), helpers.weights(load("target")))
+    assert not (tmp_path / "out/_training").exists()
+
+
+def test_an_adapter_that_made_the_draft_worse_is_saved_empty(tmp_path):
+    helpers.saved_pair(tmp_path)
+    assert distill("--lora-rank 2 --keep-adapter --learning-rate 1", draft="--draft target") == 0
+    adapted = peft.PeftModel.from_pretrained(load("target"), "out").merge_and_unload()
+    assert torch.equal(helpers.weights(adapted), helpers.weights(load("target")))
+
+
+@pytest.mark.parametrize(
+    ("size", "place"), [(1000, "out/_answers"), (50_000, "out/_training"), (120_000, "out/_training")]
+)
+def test_a_full_disk_is_named_and_keeps_the_old_model(size, place, tmp_path, capsys):
+    """The sizes stop the answers, a checkpoint's weights and its optimiser's state."""
+    helpers.saved_pair(tmp_path)
+    load("draft").save_pretrained("out")
+    old = contents(tmp_path / "out")
+    with full_disk(size):
+        status = distill("--overwrite --cache-top-k 1")
+    assert status == 1 and f"could not write {place}" in capsys.readouterr().err
+    assert old.items() <= contents(tmp_path / "out").items()
+    assert distill("--overwrite --cache-top-k 1 --timed-prompts 0") == 0
+
+
+def test_a_run_killed_while_its_model_moves_in_is_finished_by_the_same_command_only(tmp_path, monkeypatch, capsys):
+    replace = Path.replace
+
+    def killed_at_the_config(new, path):
+        if path == Path("out/config.json"):
+            raise helpers.Killed
+        return replace(new, path)
+
+    helpers.saved_pair(tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(helpers.Killed):
+        patch.setattr(Path, "replace", killed_at_the_config)
+        distill()
+    assert (tmp_path / "out/model.safetensors").exists()
+    assert distill("--seed 1") == 1 and "unfinished run" in capsys.readouterr().err
+    resuming_only(monkeypatch)
+    assert distill() == 0
+    assert not torch.equal(helpers.weights(load("out")), helpers.weights(load("draft")))
+    assert distill() == 1 and "already holds" in capsys.readouterr().err
+
+
+def test_template_arguments_reach_the_prompts_and_the_card(tmp_path, monkeypatch):
+    helpers.saved_pair(tmp_path)
+    tokenizer, prompts = toys.tokenizer(), []
+    tokenizer.chat_template = "{{ messages[0].content }}{{ '?' if enable_thinking is false else '!' }}"
+    tokenizer.save_pretrained("target")
+
+    def race(target, drafts, samples, *_):
+        prompts.extend(tokenizer.decode(sample.prompt) for sample in samples)
+        return []
+
+    monkeypatch.setattr(job, "race", race)
+    assert distill('--keep-worse --chat-template-kwargs {"enable_thinking":false}') == 0
+    assert [prompt[-1] for prompt in prompts] == ["?"]
+    assert json.dumps({"enable_thinking": False}) in (tmp_path / "out/README.md").read_text()
 
 
 def test_layers_are_cut_from_an_encoder_decoder_target(tmp_path):
@@ -86,7 +161,7 @@ def test_the_same_command_resumes_and_another_is_refused(tmp_path, monkeypatch, 
         distill()
     assert distill("--loss reverse_kl") == 1
     assert "unfinished run" in capsys.readouterr().err
-    monkeypatch.setattr(job, "DraftTrainer", killed_at(1))  # a run that began again would die
+    resuming_only(monkeypatch)
     with monkeypatch.context() as patch, pytest.raises(helpers.Killed):
         patch.setattr(job, "race", kill)
         distill()
@@ -106,6 +181,8 @@ def test_the_same_command_resumes_and_another_is_refused(tmp_path, monkeypatch, 
         ("--answers given", "prompts.jsonl, line 1: no token to supervise"),
         ("--column question", "no column 'question'"),
         ("--keep-adapter", "--keep-adapter needs --lora-rank"),
+        ("--chat-template-kwargs [1]", "expected a JSON object"),
+        ('--chat-template-kwargs {"tokenize":true}', "cannot set tokenize"),
         ("--epochs 0", "expected an integer > 0"),
     ],
 )

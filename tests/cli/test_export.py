@@ -10,6 +10,7 @@ from packaging.requirements import Requirement
 from hf_specsample.cli.main import main
 from hf_specsample.hub import publish
 
+from ..disks import full_disk
 from ..hub import stand_in
 
 
@@ -64,6 +65,18 @@ def test_a_users_file_stops_the_export_unless_forced(tmp_path, capsys):
     assert export(tmp_path, "--force") == 0
     assert files_in(tmp_path)["README.md"] != b"mine" and files_in(tmp_path)["notes.txt"] == b"mine too"
     assert export(tmp_path) == 0  # nothing would change
+
+
+def test_a_full_disk_leaves_the_earlier_export_whole_and_can_be_tried_again(tmp_path, capsys):
+    (tmp_path / "custom_generate").mkdir()
+    earlier = dict.fromkeys(["README.md", "custom_generate/generate.py", "custom_generate/sources.py"], b"earlier")
+    for name, data in earlier.items():
+        (tmp_path / name).write_bytes(data)
+    with full_disk(50_000):
+        status = export(tmp_path, "--force")
+    assert status == 1 and "sources.py" in capsys.readouterr().err
+    assert files_in(tmp_path) == earlier
+    assert export(tmp_path, "--force") == 0
 
 
 def test_force_replaces_a_link_and_not_the_file_behind_it(tmp_path):

@@ -30,6 +30,12 @@ def test_the_example_distils_and_pushes_only_when_asked(tmp_path, monkeypatch):
         main([*inputs, inputs[1]])
 
 
+def test_the_example_saves_no_draft_that_got_worse(tmp_path):
+    target, _, prompts = helpers.saved_pair(tmp_path)
+    script("examples/distil_and_publish.py")([target, target, prompts, str(tmp_path / "out"), "--max-new-tokens", "8"])
+    assert not (tmp_path / "out/model.safetensors").exists()
+
+
 def test_the_narrow_task_writes_an_adapter_and_prompts(tmp_path):
     toys.causal_lm().save_pretrained(tmp_path / "base")
     toys.tokenizer(chat=True).save_pretrained(tmp_path / "base")
