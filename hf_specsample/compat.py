@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,7 +10,10 @@ import torch
 import transformers as tf
 from accelerate.utils import has_offloaded_params
 from torch import Tensor
+from transformers.activations import SiLUActivation
 from transformers.generation import utils as generation
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.pytorch_utils import Conv1D
 
 CACHE_NAMES: tuple[str, ...] = tuple(generation.ALL_CACHE_NAMES)
@@ -183,3 +187,58 @@ def has_users_hooks(module: torch.nn.Module) -> bool:
     """transformers leaves hooks of its own, which record outputs only in a pass that asks for them."""
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     return not all((getattr(hook, "__module__", None) or "").startswith("transformers.") for hook in hooks)
+
+
+STOCK_SDPA = sdpa_attention_forward
+_UPSTREAM = ("torch", "transformers", "kernels")
+_LLAMA_LAYERS = {f"transformers.models.{kind}.modeling_{kind}": prefix for kind, prefix in LLAMA_FAMILY.items()}
+
+
+def sdpa_function() -> Callable[..., Any]:
+    return ALL_ATTENTION_FUNCTIONS["sdpa"]
+
+
+def override_sdpa(function: Callable[..., Any] | None) -> None:
+    """None brings the registered one back."""
+    if function is None:
+        del ALL_ATTENTION_FUNCTIONS["sdpa"]
+    else:
+        ALL_ATTENTION_FUNCTIONS["sdpa"] = function
+
+
+def is_stock(function: Any) -> bool:
+    """Whether it, and all that it wraps, is upstream's code. `functools.wraps` copies a name, but not the globals."""
+    while function is not None:
+        home = function.__globals__.get("__name__", "") if inspect.isfunction(function) else type(function).__module__
+        if home.partition(".")[0] not in _UPSTREAM:
+            return False
+        function = getattr(function, "__wrapped__", None)
+    return True
+
+
+def uses_attention_interface(kind: type[torch.nn.Module]) -> bool:
+    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+
+
+def is_llama_layer(module: torch.nn.Module) -> bool:
+    kind = type(module)
+    return kind.__module__ in _LLAMA_LAYERS and kind.__name__ == f"{_LLAMA_LAYERS[kind.__module__]}DecoderLayer"
+
+
+def has_stock_parts(layer: torch.nn.Module) -> bool:
+    """Whether a Llama-family layer is made of exactly the classes and functions that transformers gives it."""
+    source, prefix = sys.modules[type(layer).__module__], _LLAMA_LAYERS[type(layer).__module__]
+    norms = ["input_layernorm", "post_attention_layernorm"]
+    norms += ["self_attn.q_norm", "self_attn.k_norm"] if prefix == "Qwen3" else []
+    expected = {"self_attn": f"{prefix}Attention", "mlp": f"{prefix}MLP"} | dict.fromkeys(norms, f"{prefix}RMSNorm")
+    kinds = {name: type(part) for name, part in layer.named_modules(remove_duplicate=False)}
+    projections = [name for name in kinds if name.endswith("_proj")]
+    return (
+        all(kinds.get(name) is getattr(source, kind) for name, kind in expected.items())
+        and sum(name.endswith("norm") for name in kinds) == len(norms)
+        and all(kinds[name] is torch.nn.Linear for name in projections)
+        and kinds.get("mlp.act_fn") in (torch.nn.SiLU, SiLUActivation)
+        and is_stock(source.apply_rotary_pos_emb)
+        and is_stock(source.rotate_half)
+    )

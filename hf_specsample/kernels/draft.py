@@ -75,7 +75,7 @@ def _checked_copy(model: tf.PreTrainedModel) -> "Int8Llama | None":
     kernel = kernel_module("int8_llama")
     try:
         weights = kernel.Int8Llama(model)
-    except (AttributeError, ValueError):  # a variant with other parts
+    except (AttributeError, kernel.Unsuitable):  # a variant with other parts
         return None
     ids = (torch.arange(1, 7, device="cpu")[None] * 97 + 166) % weights.embedding_rows
     text = weights.text()

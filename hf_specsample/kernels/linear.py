@@ -1,38 +1,78 @@
-"""The few-row product on tensors, its plain reference, and the choice between them."""
+"""Matrix products on tensors, their plain reference, and the fast path of `Linear` and `Conv1D`."""
 
-import ctypes
-import functools
 import mmap
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from . import emitter, products, threads
-from .tiles import PANEL
+from . import threads
+from .tensors import LONGEST_BLOCK, NUMBERS, address, is_dense, is_inference, is_plain, leaves_to_torch
+from .workers import emitter, jobs
+from .workers.few_rows import dots_worker, multiples_worker
+from .workers.many_rows import DEPTH_UNIT, many_rows_worker
+from .workers.panels import STRIP
+from .workers.tiles import PANEL
 
-_STORAGE = {torch.float32: emitter.FLOAT32, torch.bfloat16: emitter.BFLOAT16}
-_STORAGE |= {torch.float16: emitter.FLOAT16} if emitter.CONVERTS_FLOAT16 else {}
-_Job = ctypes.c_int64 * products.FIELDS
-_FEW = 65  # tokens of a row
-_PLAIN = (Tensor, nn.Parameter)  # quantised and sharded weights are subclasses
-
-
-def reference(inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
-    return torch.nn.functional.linear(inputs, weight.T if transposed else weight, bias)
+STORAGE = NUMBERS | {torch.int8: emitter.INT8}
 
 
-def product(inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
-    """`reference`, for CPU tensors of one dtype with a contiguous weight and bias, summed in float32."""
-    depth, width = weight.shape if transposed else weight.shape[::-1]
+class Matrix(NamedTuple):
+    """Contiguous CPU tensors."""
+
+    weight: Tensor  # [width, depth], or [depth, width] if transposed
+    bias: Tensor | None = None
+    scale: Tensor | None = None  # [width] float32, for an int8 weight
+    transposed: bool = False
+
+    @property
+    def width(self) -> int:
+        return self.weight.shape[1 if self.transposed else 0]
+
+    def fields(self) -> tuple[int, int, int, int]:
+        """As `jobs.MATRIX`."""
+        return self.weight.data_ptr(), address(self.bias), address(self.scale), self.width
+
+
+def reference(inputs: Tensor, matrix: Matrix) -> Tensor:
+    """In float64."""
+    weight = matrix.weight.double()
+    output = inputs.double() @ (weight if matrix.transposed else weight.T)
+    output = output if matrix.scale is None else output * matrix.scale
+    return output if matrix.bias is None else output + matrix.bias
+
+
+def product(inputs: Tensor, matrix: Matrix, *, is_prompt: bool = False) -> Tensor:
+    """`reference`, summed in float32. The matrix is at least `PANEL` wide."""
+    depth, width, dtype = inputs.shape[-1], matrix.width, matrix.weight.dtype
     inputs = inputs.contiguous()
     output = inputs.new_empty((*inputs.shape[:-1], width))
-    count = torch.get_num_threads()
-    addresses = (weight.data_ptr(), 0 if bias is None else bias.data_ptr(), 0, inputs.data_ptr(), output.data_ptr())
-    threads.run(
-        _worker(weight.dtype, transposed), _Job(0, *addresses, inputs.numel() // depth, width, depth, count), count
+    matrices = np.array([matrix.fields()], jobs.MATRIX)
+    job = jobs.record(
+        jobs.PRODUCT,
+        matrices=matrices.ctypes.data,
+        count=1,
+        storage=STORAGE[dtype],
+        numbers=NUMBERS[inputs.dtype],
+        inputs=inputs.data_ptr(),
+        output=output.data_ptr(),
+        rows=inputs.numel() // depth,
+        width=width,
+        depth=depth,
     )
+    if matrix.transposed:
+        threads.run(multiples_worker(STORAGE[dtype]), job)
+    else:
+        threads.run(worker_for(dtype, is_prompt and depth % DEPTH_UNIT == 0 and width >= STRIP), job)
     return output
+
+
+def worker_for(dtype: torch.dtype, is_prompt: bool) -> Any:
+    """For weights of `dtype` that are not transposed."""
+    if is_prompt:
+        return many_rows_worker()
+    return dots_worker(emitter.PAIRS if dtype == torch.bfloat16 and emitter.MULTIPLIES_PAIRS else STORAGE[dtype])
 
 
 def page_in(weight: Tensor) -> None:
@@ -40,51 +80,41 @@ def page_in(weight: Tensor) -> None:
     weight.view(-1)[:: mmap.PAGESIZE // weight.itemsize].sum()
 
 
-def paths(layers: list[nn.Module]) -> dict[nn.Module, Any]:
-    """The fast path of each of these `Linear` and `Conv1D` layers that the kernel takes."""
-    found: dict[nn.Module, Any] = {}
-    for layer in layers:
-        weight, transposed = layer.weight, type(layer) is not nn.Linear
-        if weight.dtype in _STORAGE and min(weight.shape) >= PANEL:
-            _worker(weight.dtype, transposed)  # now, while a fault can still be survived
-            found[layer] = functools.partial(_forward, weight.dtype, transposed, weight.is_meta)
-    return found
+class FastProduct:
+    """The fast path of one `Linear` or `Conv1D`. Whatever is odd gets torch's own result or error."""
 
+    def __init__(self, layer: Any) -> None:
+        self._dtype, self._transposed = layer.weight.dtype, type(layer) is not nn.Linear
+        self._offloaded = layer.weight.is_meta  # and so, if on disk, mapped afresh for each pass
+        # Compile now, while a fault can still be survived.
+        if self._transposed:
+            multiples_worker(STORAGE[self._dtype])
+        else:
+            worker_for(self._dtype, is_prompt=False)
+            worker_for(self._dtype, is_prompt=True)
 
-def _forward(dtype: torch.dtype, transposed: bool, offloaded: bool, layer: nn.Module, args: Any, kwargs: Any) -> Any:
-    weight, bias = layer._parameters["weight"], layer._parameters.get("bias")
-    if len(args) != 1 or kwargs or not _takes(args[0], weight, bias, dtype, transposed):
-        return None
-    if offloaded:  # and so, if on disk, mapped afresh for each pass
-        page_in(weight)
-    return product(args[0], weight, bias, transposed)
+    def __call__(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+        matrix = Matrix(layer._parameters.get("weight"), layer._parameters.get("bias"), None, self._transposed)
+        if len(args) != 1 or kwargs or not is_inference() or not self._takes(args[0], matrix):
+            return None
+        tokens = args[0].shape[-2] if args[0].ndim > 1 else 1
+        is_prompt = tokens > LONGEST_BLOCK
+        if leaves_to_torch(self._dtype, tokens) or (is_prompt and self._transposed and self._is_native()):
+            return None
+        if self._offloaded:
+            page_in(matrix.weight)
+        return product(args[0], matrix, is_prompt=is_prompt)
 
-
-def _takes(inputs: Any, weight: Any, bias: Any, dtype: torch.dtype, transposed: bool) -> bool:
-    """The kernel reads raw memory, so nothing is taken on trust. Whatever is odd gets torch's own error."""
-    if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
-        return False
-    for tensor in (inputs, weight) if bias is None else (inputs, weight, bias):
-        if not (type(tensor) in _PLAIN and tensor.is_cpu and tensor.dtype == dtype):
+    def _takes(self, inputs: Any, matrix: Matrix) -> bool:
+        dtype, weight = self._dtype, matrix.weight
+        if not is_plain(inputs, dtype) or not inputs.ndim or not inputs.numel():
             return False
-        if tensor.layout != torch.strided or tensor.is_nested:
+        if not is_plain(weight, dtype) or weight.ndim != 2 or not weight.is_contiguous() or matrix.width < PANEL:
             return False
-    if weight.ndim != 2 or not weight.is_contiguous() or not inputs.ndim or not inputs.numel():
-        return False
-    depth, width = weight.shape if transposed else weight.shape[::-1]
-    if inputs.shape[-1] != depth or not (bias is None or (bias.shape == (width,) and bias.is_contiguous())):
-        return False
-    tokens = inputs.shape[-2] if inputs.ndim > 1 else 1
-    return width >= PANEL and (tokens <= _FEW or not _torch_reads_prompts_faster(dtype, transposed))
+        if inputs.shape[-1] != weight.shape[0 if self._transposed else 1]:
+            return False
+        return matrix.bias is None or is_dense(matrix.bias, dtype, (matrix.width,))
 
-
-def _torch_reads_prompts_faster(dtype: torch.dtype, transposed: bool) -> bool:
-    return transposed or dtype == torch.float32 or (dtype == torch.bfloat16 and emitter.MULTIPLIES_PAIRS)
-
-
-@functools.cache
-def _worker(dtype: torch.dtype, transposed: bool) -> Any:
-    storage = _STORAGE[dtype]
-    if transposed:
-        return products.multiples_worker(storage)
-    return products.dots_worker(emitter.PAIRS if storage == emitter.BFLOAT16 and emitter.MULTIPLIES_PAIRS else storage)
+    def _is_native(self) -> bool:
+        """Whether the CPU multiplies this dtype itself. torch then beats the few-row worker on many rows."""
+        return self._dtype == torch.float32 or (self._dtype == torch.bfloat16 and emitter.MULTIPLIES_PAIRS)

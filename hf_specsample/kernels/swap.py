@@ -25,20 +25,22 @@ _paths: ContextVar[dict[nn.Module, FastPath] | None] = ContextVar("hf_specsample
 @contextlib.contextmanager
 def fast_kernels(models: Sequence[nn.Module]) -> Iterator[None]:
     """In this block and thread, the passes of `models` on a CPU take every fast path that suits them."""
-    modules = list(dict.fromkeys(module for model in models for module in _eager_modules(model)))
-    large = [module for module in modules if _is_large_matrix(module)]
-    paths = attempt(lambda: kernel_module("linear").paths(large)) if large else None
-    swaps: list[_Swap] = []
-    token = _paths.set((_paths.get() or {}) | (paths or {}))
-    try:
+    eager = {model: list(_eager_modules(model)) for model in models}
+    suited = {model: modules for model, modules in eager.items() if any(map(is_large_matrix, modules))}
+    with contextlib.ExitStack() as ending:
+        paths = attempt(lambda: kernel_module("paths").fast_paths(suited, ending)) if suited else None
+        ending.callback(_paths.reset, _paths.set((_paths.get() or {}) | (paths or {})))
+        swaps: list[_Swap] = []
+        ending.callback(_leave, swaps)
         with lock():
             swaps.extend(swap for module in paths or () if (swap := _Swap.join(module)))
         yield
-    finally:
-        _paths.reset(token)
-        with lock():
-            for swap in swaps:
-                swap.leave()
+
+
+def _leave(swaps: list["_Swap"]) -> None:
+    with lock():
+        for swap in swaps:
+            swap.leave()
 
 
 def own_state(module: nn.Module) -> dict[str, Any]:
@@ -61,7 +63,7 @@ def _eager_modules(module: nn.Module) -> Iterator[nn.Module]:
             yield from _eager_modules(child)
 
 
-def _is_large_matrix(module: nn.Module) -> bool:
+def is_large_matrix(module: nn.Module) -> bool:
     if type(module) not in compat.MATRIX_LAYERS or (weight := module._parameters.get("weight")) is None:
         return False
     device = getattr(getattr(module, "_hf_hook", None), "execution_device", None)

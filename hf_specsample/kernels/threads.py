@@ -6,6 +6,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import torch
 
 _PROCESS = os.getpid()
@@ -16,23 +17,36 @@ def launcher() -> int:
 
     Sharing that pool matters: its threads spin for a while after each operation, and would slow any others down.
     """
-    return ctypes.cast(_usable_openmp(), ctypes.c_void_p).value or 0
+    parallel = _usable_openmp()
+    return 0 if parallel is None else ctypes.c_size_t.from_buffer(parallel).value
 
 
-def run(worker: Any, job: Any, threads: int) -> None:
-    """Call `worker` on `job` from each of `threads` threads. They share the work out themselves."""
-    address = ctypes.addressof(job)
+def run(worker: Any, job: np.ndarray) -> None:
+    """Call `worker` on `job` from each of torch's threads. They share the work out themselves."""
+    threads = job["threads"] = torch.get_num_threads()
     if threads == 1:
-        worker.ctypes(address)
+        worker.ctypes(job.ctypes.data)
     elif parallel := _usable_openmp():
-        parallel(worker.address, address, threads, 0)
+        parallel(worker.address, job.ctypes.data, threads, 0)
     else:
-        helpers = [_pool(os.getpid()).submit(lambda: worker.ctypes(ctypes.addressof(job))) for _ in range(threads - 1)]
+        helpers = [_pool(os.getpid()).submit(lambda: worker.ctypes(job.ctypes.data)) for _ in range(threads - 1)]
         try:
-            worker.ctypes(address)
+            worker.ctypes(job.ctypes.data)
         finally:
             for helper in helpers:
                 helper.result()
+    _check(job)
+
+
+def run_alone(worker: Any, job: np.ndarray) -> None:
+    worker.ctypes(job.ctypes.data)
+    _check(job)
+
+
+def _check(job: np.ndarray) -> None:
+    """A worker cannot raise. One that is denied its scratch memory leaves without a ticket."""
+    if not job["ticket"][0]:
+        raise MemoryError("a CPU kernel could not allocate its scratch memory")
 
 
 def _usable_openmp() -> Any:

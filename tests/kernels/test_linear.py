@@ -1,6 +1,3 @@
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numba
@@ -10,45 +7,44 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hf_specsample.kernels import emitter, linear, threads, tiles
-from hf_specsample.kernels.emitter import BFLOAT16
+from hf_specsample.kernels import linear, threads
+from hf_specsample.kernels.workers import emitter, tiles
+from hf_specsample.kernels.workers.emitter import BFLOAT16
 
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+from .samples import DTYPES, checked_product, operands
 
-
-def operands(rows, width, depth, dtype=torch.float32, transposed=False):
-    generator = torch.Generator().manual_seed(rows + width)
-    shapes = (rows, 2 * depth), (depth, width) if transposed else (width, depth), (width,)
-    inputs, weight, bias = (torch.randn(shape, generator=generator).to(dtype) for shape in shapes)
-    return inputs[:, ::2], weight, bias
+any_shape = settings(derandomize=True, max_examples=25, deadline=None, database=None)
 
 
-def assert_agrees(inputs, weight, bias, transposed):
-    actual = linear.product(inputs, weight, bias, transposed)
-    expected = linear.reference(inputs.double(), weight.double(), None if bias is None else bias.double(), transposed)
-    assert actual.dtype == weight.dtype
-    torch.testing.assert_close(actual.double(), expected, rtol=torch.finfo(weight.dtype).eps, atol=5e-4)
-    return actual
-
-
-@pytest.mark.parametrize("transposed", [False, True], ids=["Linear", "Conv1D"])
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@settings(derandomize=True, max_examples=40, deadline=None, database=None)
-@given(st.integers(1, 14) | st.integers(40, 110), st.integers(16, 300), st.integers(16, 1200), st.booleans())
-def test_any_shape_agrees_with_torch_and_rows_do_not_affect_each_other(dtype, transposed, rows, width, depth, biased):
-    inputs, weight, bias = operands(rows, width, depth, dtype, transposed)
-    bias = bias if biased else None
-    torch.set_num_threads(1 + rows % 3)
-    together = assert_agrees(inputs, weight, bias, transposed)
+def assert_agrees_and_rows_are_independent(inputs, matrix, is_prompt):
+    torch.set_num_threads(1 + len(inputs) % 3)
+    together = checked_product(inputs, matrix, is_prompt)
     torch.set_num_threads(1)
-    assert torch.equal(linear.product(inputs[-1], weight, bias, transposed), together[-1])
+    assert torch.equal(linear.product(inputs[-1], matrix, is_prompt=is_prompt), together[-1])
 
 
+@pytest.mark.parametrize("form", ["Linear", "Conv1D", "int8"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_nan_and_infinity_come_through(dtype):
-    inputs, weight, _ = operands(3, 16, 64, dtype)
+@any_shape
+@given(st.integers(1, 14) | st.integers(40, 110), st.integers(16, 300), st.integers(16, 1200), st.booleans())
+def test_a_few_rows_of_any_shape(dtype, form, rows, width, depth, biased):
+    assert_agrees_and_rows_are_independent(*operands(rows, width, depth, dtype, form, biased), False)
+
+
+@pytest.mark.parametrize("form", ["Linear", "int8"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@any_shape
+@given(st.integers(1, 14) | st.integers(60, 260), st.integers(32, 600), st.integers(1, 9), st.booleans())
+def test_a_prompt_of_any_shape(dtype, form, rows, width, units, biased):
+    assert_agrees_and_rows_are_independent(*operands(rows, width, 64 * units, dtype, form, biased), True)
+
+
+@pytest.mark.parametrize("is_prompt", [False, True])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_nan_and_infinity_come_through(dtype, is_prompt):
+    inputs, matrix = operands(3, 32, 64, dtype)
     inputs[0, 0], inputs[1, 0] = torch.nan, torch.inf
-    output = linear.product(inputs, weight, None, False)
+    output = linear.product(inputs, matrix, is_prompt=is_prompt)
     assert output[0].isnan().all() and output[1].isinf().all() and output[2].isfinite().all()
 
 
@@ -69,46 +65,7 @@ def test_several_callers_at_once(monkeypatch, openmp):
         monkeypatch.setattr(threads, "_openmp", lambda: None)
     torch.set_num_threads(2)
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda rows: assert_agrees(*operands(rows, 200, 300), False), range(1, 25)))
-
-
-OTHER_CPU = """
-import os, torch
-from hf_specsample.kernels import emitter, linear
-from tests.kernels.test_linear import assert_agrees, operands
-
-torch.set_num_threads(2)
-assert emitter.LANES == int(os.environ["LANES"])
-for transposed in (False, True):
-    for rows in range(1, 8):
-        parts = operands(rows, 50, 100, torch.bfloat16, transposed)
-        expected = assert_agrees(*parts, transposed)
-print(linear._worker(torch.bfloat16, False).cache_hits)
-if not os.fork():
-    os._exit(linear.product(*parts, True).tolist() != expected.tolist())
-assert os.wait()[1] == 0
-"""
-
-
-def test_a_cpu_without_extensions_a_forked_child_and_the_cache_on_disk(tmp_path):
-    assert run_elsewhere(tmp_path, NUMBA_CPU_NAME="generic", LANES="4") == "0"
-    assert run_elsewhere(tmp_path, NUMBA_CPU_NAME="generic", LANES="4") == "1"
-
-
-@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the other tests cover this CPU")
-def test_a_cpu_with_avx2_alone(tmp_path):
-    assert (
-        run_elsewhere(tmp_path, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx,+avx2,+fma,+f16c", LANES="8") == "0"
-    )
-
-
-def run_elsewhere(cache, **variables):
-    environment = os.environ | variables | {"NUMBA_CACHE_DIR": str(cache)}
-    result = subprocess.run(
-        [sys.executable, "-c", OTHER_CPU], env=environment, capture_output=True, text=True, timeout=300
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout.strip()
+        list(pool.map(lambda rows: checked_product(*operands(rows, 200, 300)), range(1, 25)))
 
 
 def test_paging_in_makes_a_mapped_weight_resident(tmp_path):

@@ -1,25 +1,18 @@
 import copy
+import inspect
 import pickle
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from hf_specsample.kernels import faults, linear, swap
+from hf_specsample.kernels import linear, swap
 
 from .. import toys
 from ..oracle import COUPLED, SAMPLED, assert_same
+from .samples import llama
 
 WIDE = dict(hidden_size=256, intermediate_size=300, initializer_range=0.08)
-
-
-@pytest.fixture
-def products(monkeypatch):
-    """The kernel's calls."""
-    calls, product = [], linear.product
-    monkeypatch.setattr(linear, "product", lambda *operands: calls.append(operands) or product(*operands))
-    return calls
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
@@ -28,7 +21,7 @@ def test_generate_uses_the_targets_own_weights_and_leaves_no_trace(kind, product
     assert_same(target, draft, config=COUPLED | dict(fast_kernels=False), **toys.prompts(3, 5), **SAMPLED)
     assert not products
     assert_same(target, draft, **toys.prompts(3, 5), **SAMPLED)
-    used = {weight for _, weight, _, _ in products}
+    used = {matrix.weight for _, matrix in products}
     assert used & set(target.parameters()) and used <= {*target.parameters(), *draft.parameters()}
     assert not any("forward" in vars(module) for model in (target, draft) for module in model.modules())
 
@@ -92,8 +85,26 @@ def test_overlapping_calls_copies_and_other_peoples_replacements(products):
         torch.testing.assert_close(twin(inputs), expected)
 
 
-def test_without_numba_everything_works_and_one_hint_is_given(monkeypatch, recwarn, survived):
-    monkeypatch.setitem(sys.modules, "numba", None)
-    monkeypatch.setattr(faults, "_warned", set())
-    assert_same(*toys.pair(noise=0.01, **WIDE), **toys.prompts(), **SAMPLED)
-    assert sum("`cpu` extra" in str(warning.message) for warning in recwarn) == 1
+def test_own_state_and_signatures_are_as_without_the_swaps():
+    model = llama()
+    before = [(dict(vars(module)), inspect.signature(module.forward)) for module in model.modules()]
+    with swap.fast_kernels([model]):
+        assert "forward" in vars(model.model.layers[0])
+        assert [(swap.own_state(module), inspect.signature(module.forward)) for module in model.modules()] == before
+    assert [vars(module) for module in model.modules()] == [state for state, _ in before]
+
+
+@pytest.mark.parametrize("how", ["forward", "in place", "a layer"])
+@torch.no_grad()
+def test_a_compiled_model_is_not_compiled_again(how):
+    torch.compiler.reset()
+    model, inputs, graphs = llama(num_hidden_layers=1), toys.prompts() | dict(use_cache=False), []
+    options = dict(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    if how == "forward":
+        model.forward = torch.compile(model.forward, **options)
+    else:
+        (model if how == "in place" else model.model.layers[0]).compile(**options)
+    expected = model(**inputs).logits
+    with swap.fast_kernels([model]):
+        assert torch.equal(model(**inputs).logits, expected)
+    assert len(graphs) == 1

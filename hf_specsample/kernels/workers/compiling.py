@@ -9,25 +9,28 @@ from typing import Any
 import numba
 from numba.core.caching import FunctionCache
 from numba.core.errors import NumbaError
+from numba.extending import register_jitable
 
-from .. import notices
-from .faults import loading, warn_once
+from ... import notices
+from ..faults import loading, warn_once
 
-# A worker takes the address of its job.
-WORKER = numba.types.void(numba.types.int64)
+_WORKER = numba.types.void(numba.types.int64)  # it takes the address of its job
 
 _refusals: dict[str, str] = {}  # what the compiler has refused once it would refuse again, as slowly
 
 
-def compiled(function: Callable[..., Any], signature: Any, *, variant: object = "", fastmath: bool = False) -> Any:
+# For functions that only workers call. Nothing is compiled with fast math, which would let LLVM reorder sums.
+helper = register_jitable(error_model="numpy", no_cfunc_wrapper=True)
+
+
+def compiled(function: Callable[..., Any], variant: object = "") -> Any:
     """`function` as machine code with a C address. `variant` tells closures of one function apart."""
     # Numba names cache files and symbols after the function, and watches only the file that holds it.
     name = function.__qualname__ = f"{function.__name__}{variant}_{_digest()}"
-    options = dict(error_model="numpy", fastmath={"reassoc", "contract", "nsz", "arcp"} if fastmath else False)
     if name not in _refusals:
         try:
             with loading():
-                return _through_cache(function, functools.partial(numba.cfunc, signature, **options))
+                return _through_cache(function, functools.partial(numba.cfunc, _WORKER, error_model="numpy"))
         except NumbaError as error:
             notices.survived("Numba", error)
             _refusals[name] = type(error).__name__

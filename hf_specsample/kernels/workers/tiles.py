@@ -1,4 +1,4 @@
-"""The innermost loops, as vector code. Auto-vectorising does not keep a tile of sums in registers."""
+"""The innermost loops of the few-row products. Auto-vectorising does not keep a tile of sums in registers."""
 
 from typing import Any
 
@@ -13,16 +13,21 @@ from .emitter import (
     FLOATS,
     I32,
     I64,
+    INT8,
     INTS,
     ITEM_BYTES,
     LANES,
     LINE,
     MULTIPLIES_PAIRS,
+    NUMBERS,
     PAIRS,
     REGISTERS,
+    VECTOR_BYTES,
     Emitter,
+    constant,
 )
-from .intrinsics import operation
+from .intrinsics import THREE, TWO, operation
+from .vectors import VECTOR
 
 STEP = 32  # weights of one row taken in one iteration
 PANEL = 16  # weight rows that share one pass over the inputs
@@ -31,7 +36,7 @@ PANEL = 16  # weight rows that share one pass over the inputs
 STREAMS = 4 if LANES == 16 and not MULTIPLIES_PAIRS else 2
 GROUP = 6  # most input rows in a tile
 DEPTH = 8  # rows of a transposed weight taken at once
-VECTOR_BYTES = 4 * LANES
+_HIGH_HALF = -(1 << 16)  # of a 32-bit word
 
 
 @intrinsic(prefer_literal=True)
@@ -43,13 +48,11 @@ def add_dots(_: Any, storage: Any, rows: Any, weights: Any, inputs: Any, sums: A
     """
 
     def body(emit: Emitter, storage: int, rows: ir.Value, weights: Any, inputs: Any, sums: Any, ahead: Any) -> None:
-        weights, ahead = (cgutils.unpack_tuple(emit.builder, part) for part in (weights, ahead))
         for count in range(1, GROUP + 1):
             with emit.builder.if_then(emit.builder.icmp_signed("==", rows, I64(count))):
                 _emit_dots(emit, storage, count, weights, emit.pointer(inputs), emit.pointer(sums), ahead)
 
-    triple, pair = types.UniTuple(types.int64, 3), types.UniTuple(types.int64, 2)
-    return operation(types.void, [storage, types.int64, triple, types.int64, types.int64, pair], body)
+    return operation(types.void, [storage, types.int64, THREE, types.int64, types.int64, TWO], body)
 
 
 def _emit_dots(emit: Emitter, storage: int, rows: int, weights: Any, inputs: Any, sums: Any, ahead: Any) -> None:
@@ -61,7 +64,7 @@ def _emit_dots(emit: Emitter, storage: int, rows: int, weights: Any, inputs: Any
     cells = [(line, row) for line in range(height) for row in range(rows)]
     registers = {cell: cgutils.alloca_once(builder, FLOATS) for cell in cells}
     # LLVM turns a known mask into a blend, which takes the multiply-add's place in some CPUs' pipes.
-    odd = emit.broadcast(emit.opaque(I32(-65536)))
+    odd = emit.broadcast(emit.opaque(I32(_HIGH_HALF)))
     with cgutils.for_range(builder, I64(PANEL // height)) as tile:
         tile_sums = emit.at(sums, tile.index, height * rows * VECTOR_BYTES)
         homes = {(line, row): emit.at(tile_sums, (line * rows + row) * VECTOR_BYTES) for line, row in cells}
@@ -101,6 +104,39 @@ def _weights(emit: Emitter, storage: int, step: ir.Value, vector: int, odd: ir.V
 
 
 @intrinsic(prefer_literal=True)
+def pack_step(_: Any, storage: Any, numbers: Any, source: Any, home: Any) -> Any:
+    """Copy `STEP` inputs, stored as `numbers`, in the form and order in which `add_dots` takes the weights."""
+
+    def body(emit: Emitter, storage: int, numbers: ir.Value, source: ir.Value, home: ir.Value) -> None:
+        def case(known: int) -> None:
+            for vector in range(1 if known == PAIRS else STEP // LANES):
+                if storage == INT8:
+                    value = emit.widen(known, emit.at(emit.pointer(source), vector * LANES * ITEM_BYTES[known]))
+                else:
+                    value = _weights(emit, known, emit.pointer(source), vector, constant(INTS, _HIGH_HALF))
+                emit.store(value, emit.at(emit.pointer(home), vector * VECTOR_BYTES))
+
+        emit.choose(numbers if storage == INT8 else storage, NUMBERS, case)
+
+    return operation(types.void, [storage, types.int64, types.int64, types.int64], body)
+
+
+@intrinsic
+def sum_each(_: Any, address: Any, stride: Any) -> Any:
+    """The sums of `LANES` vectors that lie `stride` bytes apart, as one vector."""
+
+    def body(emit: Emitter, address: ir.Value, stride: ir.Value) -> ir.Value:
+        vectors = [emit.load(emit.at(emit.pointer(address), index, stride)) for index in range(LANES)]
+        evens, odds = range(0, 2 * LANES, 2), range(1, 2 * LANES, 2)
+        while len(vectors) > 1:
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors = [emit.builder.fadd(emit.shuffle(*pair, evens), emit.shuffle(*pair, odds)) for pair in pairs]
+        return vectors[0]
+
+    return operation(VECTOR, [types.int64, types.int64], body)
+
+
+@intrinsic(prefer_literal=True)
 def add_multiples(_: Any, storage: Any, rows: Any, weights: Any, factors: Any, sums: Any) -> Any:
     """Add `DEPTH` weight rows, times `factors`, [rows, DEPTH], to each of `rows` rows of sums.
 
@@ -109,7 +145,7 @@ def add_multiples(_: Any, storage: Any, rows: Any, weights: Any, factors: Any, s
 
     def body(emit: Emitter, storage: int, rows: ir.Value, weights: Any, factors: Any, sums: Any) -> None:
         builder = emit.builder
-        (address, stride, vectors), (sums, sums_stride) = (cgutils.unpack_tuple(builder, x) for x in (weights, sums))
+        (address, stride, vectors), (sums, sums_stride) = weights, sums
         with cgutils.for_range(builder, vectors) as vector:
             column = emit.at(emit.pointer(address), vector.index, LANES * ITEM_BYTES[storage])
             lines = [emit.widen(storage, emit.at(column, line, stride)) for line in range(DEPTH)]
@@ -122,5 +158,4 @@ def add_multiples(_: Any, storage: Any, rows: Any, weights: Any, factors: Any, s
                     total = emit.multiply_add(line, emit.broadcast(emit.load(emit.at(own, 4 * index), FLOAT)), total)
                 emit.store(total, home)
 
-    triple, pair = types.UniTuple(types.int64, 3), types.UniTuple(types.int64, 2)
-    return operation(types.void, [storage, types.int64, triple, types.int64, pair], body)
+    return operation(types.void, [storage, types.int64, THREE, types.int64, TWO], body)

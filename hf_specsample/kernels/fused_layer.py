@@ -1,0 +1,131 @@
+"""The fast path of a whole Llama-family decoder layer, on its own weights and the call's own cache."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import compat
+from ..memory import memory_of
+from . import threads
+from .attention import is_sdpa, sight
+from .faults import attempt
+from .growth import Growth, commit, growing_layer, visible
+from .linear import Matrix
+from .stack import Stack, Unsuitable, cache_records, compile_workers
+from .swap import own_state
+from .tensors import LONGEST_BLOCK, fits_view, is_inference, is_plain, leaves_to_torch
+
+# Arguments that the layer reads, or that change nothing in it. Any other must be None or False.
+_KNOWN_ARGUMENTS = {"attention_mask", "position_embeddings", "position_ids", "use_cache", compat.CACHE_KEYWORD}
+_KNOWN_ARGUMENTS |= {"output_hidden_states", "return_dict", "cache_position", "token_type_ids"}
+
+_CHECKED_TOKENS = 3
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.05}  # of the relative distance
+
+
+class FusedLayer:
+    """It looks at the layer again whenever a hook, a part or a weight has been added, removed or replaced."""
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype, growth: Growth) -> None:
+        self._dtype, self._growth = dtype, growth
+        self._verdicts: dict[Any, bool] = memory_of(model).kernels.setdefault("layers", {})
+        self._parts: list[nn.Module] = []
+        self._seen: list[Any] | None = None
+        self._stack: Stack | None = None
+        compile_workers(dtype)  # now, while a fault can still be survived
+
+    def __call__(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+        if len(args) != 1 or not _is_plain_call(kwargs):
+            return None
+        if self._seen != _state(self._parts):
+            self._parts = list(layer.modules())
+            self._seen = _state(self._parts)
+            self._stack = attempt(lambda: self._checked_stack(layer))
+        attention = layer._modules["self_attn"]
+        if self._stack is None or not is_sdpa(attention) or (attention.training and attention.attention_dropout):
+            return None
+        cached = growing_layer(kwargs.get(compat.CACHE_KEYWORD), attention.layer_idx)
+        return None if cached is None else self._run(self._stack, args[0], cached, kwargs)
+
+    def _run(self, stack: Stack, inputs: Any, cached: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        dtype, mask, turns = stack.dtype, kwargs.get("attention_mask"), kwargs.get("position_embeddings")
+        if not is_plain(inputs, dtype) or inputs.ndim != 3 or not inputs.numel() or turns is None:
+            return None
+        batch, tokens, hidden = inputs.shape
+        if hidden != stack.hidden or leaves_to_torch(dtype, tokens):
+            return None
+        if len(turns) != 2 or not all(fits_view(turn, dtype, (batch, tokens, stack.size)) for turn in turns):
+            return None
+        new = inputs.as_strided((batch, stack.kv_heads, tokens, stack.size), (0, 0, 0, 0))  # only a shape
+        room = self._growth.make_room(cached, new, new)
+        if room is None:
+            return None
+        keys, values = (visible(cached, states, tokens) for states in room)
+        length = keys.shape[2]
+        if mask is not None and not fits_view(mask, torch.bool, (batch, stack.heads, tokens, length)):
+            return None
+        seen = sight(length, mask, causal=mask is None and tokens > 1)
+        is_prompt = tokens > LONGEST_BLOCK or not cached.get_seq_length()
+        states = stack.run(inputs.contiguous(), turns, cache_records([(keys, values)]), seen, is_prompt=is_prompt)
+        commit(cached, *room, tokens)
+        return states
+
+    def _checked_stack(self, layer: Any) -> Stack | None:
+        if not compat.has_stock_parts(layer) or not layer.self_attn.is_causal:
+            return None
+        if any(compat.has_users_hooks(part) or _is_patched(part) for part in self._parts[1:]):
+            return None
+        if not all(is_plain(weight, self._dtype) for weight in layer.parameters()):
+            return None
+        try:
+            stack = Stack([layer], self._dtype, _own_matrix)
+        except Unsuitable:
+            return None
+        kind = (type(layer), self._dtype, getattr(layer.self_attn, "use_rope", True))
+        if kind not in self._verdicts and is_sdpa(layer.self_attn):
+            self._verdicts[kind] = _agrees(stack, layer)
+        return stack if self._verdicts.get(kind) else None
+
+
+def _is_plain_call(kwargs: dict[str, Any]) -> bool:
+    if not is_inference() or compat.has_global_hooks():
+        return False
+    if torch.get_num_threads() > 1 and not threads.launcher():
+        return False  # the modules' products can still use a pool of Python threads
+    return all(name in _KNOWN_ARGUMENTS or value is None or value is False for name, value in kwargs.items())
+
+
+def _state(parts: list[nn.Module]) -> list[Any]:
+    state: list[Any] = []
+    for part in parts:
+        own = vars(part)
+        state += own.get("forward"), own.get("_compiled_call_impl"), *own["_modules"].values()
+        state += *own["_forward_hooks"], *own["_forward_pre_hooks"]
+        state += [weight.data_ptr() for weight in own["_parameters"].values() if type(weight) is nn.Parameter]
+    return state
+
+
+def _is_patched(part: nn.Module) -> bool:
+    return "forward" in own_state(part) or compat.is_compiled(part) or not compat.is_stock(type(part).forward)
+
+
+def _own_matrix(projection: Any) -> Matrix:
+    return Matrix(projection.weight.detach(), None if projection.bias is None else projection.bias.detach())
+
+
+def _agrees(stack: Stack, layer: Any) -> bool:
+    """With the layer's own code, on a few random tokens. It guards against a transformers that has changed."""
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+    inputs = (0.01 * noise(1, _CHECKED_TOKENS, stack.hidden)).to(stack.dtype)  # small, or it would hide the rest
+    angles = noise(1, _CHECKED_TOKENS, stack.size // 2).repeat(1, 1, 2)
+    turns = (angles.cos().to(stack.dtype), angles.sin().to(stack.dtype))
+    keys, values = inputs.new_empty((2, 1, stack.kv_heads, _CHECKED_TOKENS, stack.size))
+    seen = sight(_CHECKED_TOKENS, None, causal=True)
+    actual = stack.run(inputs, turns, cache_records([(keys, values)]), seen, is_prompt=False).float()
+    expected = type(layer).forward(layer, inputs, position_embeddings=turns).float()
+    return bool((actual - expected).norm() <= _TOLERANCE[stack.dtype] * expected.norm())

@@ -1,0 +1,189 @@
+"""The worker for softmax(queries @ keys.T * scale) @ values, in float32, with grouped heads, masks and windows.
+
+A query's result does not depend on the other queries, on the threads, or on where in the cache its keys lie:
+each sum runs in the order of the keys that it sees, and a key that it does not see adds an exact 0.
+"""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from .compiling import compiled, helper
+from .emitter import FLOAT32, ITEM_BYTES, LANES, LINE
+from .intrinsics import (
+    allocate,
+    even_part,
+    keep_alive,
+    parts,
+    prefetch,
+    read_byte,
+    read_eight_bytes,
+    record_at,
+    take_ticket,
+    write,
+)
+from .jobs import ATTENTION
+from .panels import STEP_BYTES, STRIP, fill_panel, multiply_panel
+from .vectors import exp, larger, largest_lane, load, spread, store, sum_lanes
+
+SIZE_UNIT, SMALLEST_SIZE = 16, 32  # of a head
+
+_BLOCK = 48  # most queries that share one pass over a head's cache
+_KEYS_AHEAD = 2 * STRIP
+_ALL_ALLOWED = 0x0101010101010101  # eight bytes of a mask
+
+
+@functools.cache
+def attention_worker() -> Any:
+    return compiled(_attend)
+
+
+@helper
+def place(view: Any, row: int, head: int, token: int) -> int:
+    return view.address + row * view.row + head * view.head + token * view.token
+
+
+def _attend(address: int) -> None:
+    """A ticket is a block of the queries, ordered by token and then head, that share a head of the cache."""
+    job = record_at(ATTENTION, address)
+    numbers, size, value_size = job.numbers, job.size, job.value_size
+    group, caches = job.heads // job.kv_heads, job.batch * job.kv_heads
+    total = job.tokens * group
+    block = even_part(total, min(parts(total * caches, job.threads), _BLOCK))
+    blocks = parts(total, block)
+
+    padded_size = parts(value_size, STRIP) * STRIP
+    query_stride, sums_stride = 4 * size, 4 * padded_size
+    score_stride = (parts(4 * (job.sight.length + STRIP + LANES), LINE) | 1) * LINE  # odd, to spread over cache sets
+    panel_bytes = max(size, padded_size) * STEP_BYTES
+    scratch, panel = allocate(panel_bytes + block * (query_stride + sums_stride + score_stride))
+    queries = panel + panel_bytes
+    sums = queries + block * query_stride
+    scores = sums + block * sums_stride
+    seen, masses = np.empty((block, 3), np.int64), np.empty(block, np.float32)
+
+    while True:
+        ticket = take_ticket(address)
+        if ticket >= caches * blocks:
+            break
+        row, kv_head = divmod(ticket // blocks, job.kv_heads)
+        first_query = (blocks - 1 - ticket % blocks) * block  # the latest see most, and go first
+        count = min(block, total - first_query)
+        low, high = job.sight.length, 0
+        for query in range(count):
+            token, member = divmod(first_query + query, group)
+            head = kv_head * group + member
+            source = place(job.queries, row, head, token)
+            for index in range(0, size, LANES):
+                store(FLOAT32, queries + query * query_stride, index, load(numbers, source, index) * spread(job.scale))
+            first, end, mask = _keys_seen(job.sight, row, head, token)
+            seen[query, 0], seen[query, 1], seen[query, 2] = first, end, mask
+            if first < end:
+                low, high = min(low, first), max(high, end)
+
+        width = max(high - low, 0)
+        keys = (place(job.keys, row, kv_head, low), job.keys.token, width)
+        _score(job, (queries, query_stride, count), keys, panel, (scores, score_stride))
+        for query in range(count):
+            first, end, mask = seen[query, 0], seen[query, 1], seen[query, 2]
+            own = scores + query * score_stride
+            if first < end:
+                masses[query] = _exponentiate(own + 4 * (first - low), end - first, mask + first if mask else 0)
+                _clear(own, first - low)
+                _clear(own + 4 * (end - low), width + STRIP - (end - low))
+            else:
+                masses[query] = 0
+                _clear(own, width + STRIP)
+        values = (place(job.values, row, kv_head, low), job.values.token, width)
+        _mix(job, (scores, score_stride, count), values, panel, (sums, sums_stride))
+
+        for query in range(count):
+            token, member = divmod(first_query + query, group)
+            home = ((row * job.tokens + token) * job.heads + kv_head * group + member) * value_size
+            for index in range(0, value_size, LANES):
+                mixed = spread(0)  # for a query that sees nothing, as in torch
+                if masses[query] != 0:
+                    mixed = load(FLOAT32, sums + query * sums_stride, index) * spread(1 / masses[query])
+                store(numbers, job.output, home + index, mixed)
+    keep_alive(scratch)
+
+
+@helper
+def _keys_seen(sight: Any, row: int, head: int, token: int) -> tuple[int, int, int]:
+    """The first key that a query sees, the end of those, and the address of its mask."""
+    end = min(token + sight.reach, sight.length)
+    first = max(end - sight.window, 0) if sight.window else 0
+    if not sight.mask.address:
+        return first, end, 0
+    mask = place(sight.mask, row, head, token)
+    while first + 8 <= end and not read_eight_bytes(mask + end - 8):
+        end -= 8
+    while first < end and not read_byte(mask + end - 1):
+        end -= 1
+    while first + 8 <= end and not read_eight_bytes(mask + first):
+        first += 8
+    while first < end and not read_byte(mask + first):
+        first += 1
+    return first, end, mask
+
+
+@helper
+def _score(job: Any, queries: Any, keys: tuple[int, int, int], panel: int, scores: tuple[int, int]) -> None:
+    address, stride, count = keys
+    key_bytes = job.size * ITEM_BYTES[job.numbers]
+    for first in range(0, count, STRIP):
+        for key in range(first + _KEYS_AHEAD, first + _KEYS_AHEAD + STRIP):
+            for offset in range(0, key_bytes, LINE):
+                prefetch(address + key * stride + offset)
+        fill_panel(job.numbers, 0, (address + first * stride, stride, count - first), job.size, panel)
+        multiply_panel(0, queries, (panel, job.size), (scores[0] + 4 * first, scores[1], 0), (0, 0, 0))
+
+
+@helper
+def _exponentiate(scores: int, count: int, mask: int) -> Any:
+    """Turn scores into exp(score - largest) in place, and return their sum. It writes up to a vector past them."""
+    if mask:
+        for start in range(0, count, 8):
+            if start + 8 > count or read_eight_bytes(mask + start) != _ALL_ALLOWED:
+                for index in range(start, min(start + 8, count)):
+                    if not read_byte(mask + index):
+                        write(FLOAT32, scores, index, -math.inf)
+    best = spread(-math.inf)
+    store(FLOAT32, scores, count, best)
+    for index in range(0, count, LANES):
+        best = larger(load(FLOAT32, scores, index), best)
+    best, mass = spread(largest_lane(best)), spread(0)
+    for index in range(0, count, LANES):
+        weight = exp(load(FLOAT32, scores, index) - best)
+        store(FLOAT32, scores, index, weight)
+        mass = mass + weight
+    return sum_lanes(mass)
+
+
+@helper
+def _clear(address: int, count: int) -> None:
+    for index in range(count):
+        write(FLOAT32, address, index, 0)
+
+
+@helper
+def _mix(job: Any, weights: Any, values: tuple[int, int, int], panels: int, sums: tuple[int, int]) -> None:
+    """Values need no turning: each `STRIP` columns of `STRIP` of them are a panel as they lie."""
+    address, stride, count = values
+    numbers, size = job.numbers, job.value_size
+    value_bytes = size * ITEM_BYTES[numbers]
+    for first in range(0, count, STRIP):
+        for step in range(STRIP):
+            source = address + min(first + step, count - 1) * stride
+            for offset in range(0, value_bytes, LINE):
+                prefetch(source + _KEYS_AHEAD * stride + offset)
+            for column in range(0, size, STRIP):
+                home = panels + (column + step) * STEP_BYTES
+                store(FLOAT32, home, 0, load(numbers, source, column))
+                store(FLOAT32, home, LANES, load(numbers, source, min(column + LANES, size - LANES)))
+        inputs = (weights[0] + 4 * first, weights[1], weights[2])
+        for column in range(0, size, STRIP):
+            panel = (panels + column * STEP_BYTES, STRIP)
+            multiply_panel(0, inputs, panel, (sums[0] + 4 * column, sums[1], first), (0, 0, 0))

@@ -1,0 +1,190 @@
+"""The workers for whole Llama-family layers. They round wherever the modules do."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from .attention import place
+from .compiling import compiled, helper
+from .emitter import ITEM_BYTES, LANES
+from .intrinsics import allocate, keep_alive, launch, record_at, take_ticket
+from .jobs import ATTENTION, CACHE, LAYER, MATRIX, PASS, PRODUCT, TOKENS
+from .vectors import load, rounded, silu, spread, store, sum_lanes
+
+HEAD_UNIT = 32  # a head's size is a multiple of this, so that each half is whole vectors
+
+_QUERY, _KEY, _VALUE, _OUTPUT, _GATE, _UP, _DOWN = range(7)  # a layer's matrices
+_NORMALISE, _ROTATE, _ADD_AND_NORMALISE, _ACTIVATE, _ADD = range(5)  # its stages between products
+_TOKENS_A_THREAD = 4  # fewer are done sooner than a thread is woken
+_MATRIX_BYTES, _LAYER_BYTES, _CACHE_BYTES = MATRIX.itemsize, LAYER.itemsize, CACHE.itemsize
+
+
+@functools.cache
+def pass_worker() -> Any:
+    """Run it on one thread: it starts the others for each step."""
+    return compiled(_run_layers)
+
+
+@functools.cache
+def token_worker() -> Any:
+    return compiled(_for_each_token)
+
+
+def _run_layers(address: int) -> None:
+    whole = record_at(PASS, address)
+    rows, item = whole.batch * whole.tokens, ITEM_BYTES[whole.numbers]
+    _copy(whole.numbers, whole.inputs, whole.states, rows * record_at(LAYER, whole.layers).hidden)
+    for index in range(whole.count):
+        addresses = (address, whole.layers + index * _LAYER_BYTES, whole.caches + index * _CACHE_BYTES)
+        layer, cache = record_at(LAYER, addresses[1]), record_at(CACHE, addresses[2])
+        hidden, inner, mixed = layer.hidden, layer.inner, layer.heads * layer.size
+        projected = mixed + 2 * layer.kv_heads * layer.size
+        # Products read `narrow` and write `wide`, and the steps between them go the other way.
+        narrow_bytes = rows * max(hidden, mixed, inner) * item
+        scratch, narrow = allocate(narrow_bytes + rows * max(hidden, projected, 2 * inner) * item)
+        wide = narrow + narrow_bytes
+
+        _run_stage(_NORMALISE, addresses, wide, narrow)
+        _multiply(whole, layer, (_QUERY, 3), narrow, hidden, wide, projected)
+        _run_stage(_ROTATE, addresses, wide, narrow)
+        _attend(whole, layer, cache, wide, projected, narrow)
+        _multiply(whole, layer, (_OUTPUT, 1), narrow, mixed, wide, hidden)
+        _run_stage(_ADD_AND_NORMALISE, addresses, wide, narrow)
+        _multiply(whole, layer, (_GATE, 2), narrow, hidden, wide, 2 * inner)
+        _run_stage(_ACTIVATE, addresses, wide, narrow)
+        _multiply(whole, layer, (_DOWN, 1), narrow, inner, wide, hidden)
+        _run_stage(_ADD, addresses, wide, narrow)
+        keep_alive(scratch)
+    take_ticket(address)
+
+
+@helper
+def _run(whole: Any, worker: int, jobs: Any, threads: int) -> None:
+    jobs[0].threads = threads
+    launch(whole.launcher if threads > 1 else 0, worker, np.int64(jobs.ctypes.data), threads)
+    if not jobs[0].ticket:
+        raise MemoryError
+
+
+@helper
+def _multiply(whole: Any, layer: Any, matrices: Any, inputs: int, depth: int, output: int, width: int) -> None:
+    jobs = np.zeros(1, PRODUCT)
+    job = jobs[0]
+    job.matrices, job.count = layer.matrices + matrices[0] * _MATRIX_BYTES, matrices[1]
+    job.storage, job.numbers = whole.storage, whole.numbers
+    job.inputs, job.depth, job.rows = inputs, depth, whole.batch * whole.tokens
+    job.output, job.width = output, width
+    _run(whole, whole.product_worker, jobs, whole.threads)
+
+
+@helper
+def _attend(whole: Any, layer: Any, cache: Any, queries: int, projected: int, output: int) -> None:
+    jobs, item = np.zeros(1, ATTENTION), ITEM_BYTES[whole.numbers]
+    job = jobs[0]
+    job.numbers, job.batch, job.tokens = whole.numbers, whole.batch, whole.tokens
+    job.heads, job.kv_heads, job.size, job.value_size = layer.heads, layer.kv_heads, layer.size, layer.size
+    job.queries.address, job.queries.head = queries, layer.size * item
+    job.queries.token, job.queries.row = projected * item, whole.tokens * projected * item
+    job.keys, job.values, job.output = cache.keys, cache.values, output
+    job.scale, job.sight = layer.scale, whole.sight
+    job.sight.window = layer.window
+    _run(whole, whole.attention_worker, jobs, whole.threads)
+
+
+@helper
+def _run_stage(stage: int, addresses: tuple[int, int, int], source: int, result: int) -> None:
+    jobs, whole = np.zeros(1, TOKENS), record_at(PASS, addresses[0])
+    job = jobs[0]
+    job.whole, job.layer, job.cache = addresses
+    job.stage, job.source, job.result = stage, source, result
+    is_long = whole.batch * whole.tokens >= _TOKENS_A_THREAD * whole.threads
+    _run(whole, whole.token_worker, jobs, whole.threads if is_long else 1)
+
+
+def _for_each_token(address: int) -> None:
+    job = record_at(TOKENS, address)
+    whole, layer = record_at(PASS, job.whole), record_at(LAYER, job.layer)
+    numbers, hidden, inner = whole.numbers, layer.hidden, layer.inner
+    item = ITEM_BYTES[numbers]
+    while True:
+        token = take_ticket(address)
+        if token >= whole.batch * whole.tokens:
+            break
+        offset = token * hidden * item
+        state = whole.states + offset
+        if job.stage == _NORMALISE:
+            _normalise(numbers, layer.input_norm, state, job.result + offset, hidden)
+        elif job.stage == _ROTATE:
+            _rotate_and_store(whole, layer, record_at(CACHE, job.cache), job.source, token)
+        elif job.stage == _ACTIVATE:
+            _activate(numbers, job.source + 2 * token * inner * item, job.result + token * inner * item, inner)
+        else:
+            _add(numbers, state, job.source + offset, hidden)
+            if job.stage == _ADD_AND_NORMALISE:
+                _normalise(numbers, layer.mlp_norm, state, job.result + offset, hidden)
+
+
+@helper
+def _copy(numbers: int, source: int, result: int, size: int) -> None:
+    for index in range(0, size, LANES):
+        store(numbers, result, index, load(numbers, source, index))
+
+
+@helper
+def _add(numbers: int, result: int, other: int, size: int) -> None:
+    for index in range(0, size, LANES):
+        store(numbers, result, index, load(numbers, result, index) + load(numbers, other, index))
+
+
+@helper
+def _normalise(numbers: int, norm: Any, source: int, result: int, size: int) -> None:
+    squares = spread(0)
+    for index in range(0, size, LANES):
+        value = load(numbers, source, index)
+        squares = squares + value * value
+    factor = spread(1 / math.sqrt(sum_lanes(squares) / size + norm.epsilon))
+    for index in range(0, size, LANES):
+        unit = rounded(numbers, load(numbers, source, index) * factor)
+        store(numbers, result, index, load(numbers, norm.weight, index) * unit)
+
+
+@helper
+def _activate(numbers: int, gate_and_up: int, result: int, size: int) -> None:
+    for index in range(0, size, LANES):
+        gate = rounded(numbers, silu(load(numbers, gate_and_up, index)))
+        store(numbers, result, index, gate * load(numbers, gate_and_up, size + index))
+
+
+@helper
+def _rotate_and_store(whole: Any, layer: Any, cache: Any, projections: int, number: int) -> None:
+    """Queries are rotated in place. Keys and values go into the cache."""
+    numbers, heads, kv_heads, size = whole.numbers, layer.heads, layer.kv_heads, layer.size
+    row, token = divmod(number, whole.tokens)
+    slot = whole.sight.length - whole.tokens + token
+    head_bytes = size * ITEM_BYTES[numbers]
+    first = projections + number * (heads + 2 * kv_heads) * head_bytes
+    cosines, sines = place(whole.cosines, row, 0, token), place(whole.sines, row, 0, token)
+    for head in range(heads + kv_heads):
+        own = first + head * head_bytes
+        norm = layer.query_norm if head < heads else layer.key_norm
+        if norm.weight:
+            _normalise(numbers, norm, own, own, size)
+        if layer.rotates:
+            _rotate(numbers, own, cosines, sines, size // 2)
+    for head in range(kv_heads):
+        key = first + (heads + head) * head_bytes
+        _copy(numbers, key, place(cache.keys, row, head, slot), size)
+        _copy(numbers, key + kv_heads * head_bytes, place(cache.values, row, head, slot), size)
+
+
+@helper
+def _rotate(numbers: int, head: int, cosines: int, sines: int, half: int) -> None:
+    for low in range(0, half, LANES):
+        high = low + half
+        lows, highs = load(numbers, head, low), load(numbers, head, high)
+        kept = rounded(numbers, lows * load(numbers, cosines, low))
+        store(numbers, head, low, kept - rounded(numbers, highs * load(numbers, sines, low)))
+        kept = rounded(numbers, highs * load(numbers, cosines, high))
+        store(numbers, head, high, kept + rounded(numbers, lows * load(numbers, sines, high)))

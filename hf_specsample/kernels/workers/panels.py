@@ -1,0 +1,187 @@
+"""The innermost loops of attention and of the many-row product.
+
+A panel is `STRIP` lines of a matrix (weights or keys), turned so that one step of the sum is `STRIP` numbers in a
+row: [steps, STRIP] float32. Each output is then one lane, summed step by step, whatever else is in its tile.
+With `pairs`, a step is a word of two bfloat16 numbers, which the CPU multiplies as they are.
+"""
+
+import functools
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from .compiling import helper
+from .emitter import (
+    BFLOAT16,
+    FLOAT,
+    FLOAT16,
+    FLOAT32,
+    FLOATS,
+    I16,
+    I32,
+    I64,
+    INT8,
+    INTS,
+    ITEM_BYTES,
+    LANES,
+    LINE,
+    MULTIPLIES_PAIRS,
+    NUMBERS,
+    REGISTERS,
+    VECTOR_BYTES,
+    Emitter,
+    constant,
+)
+from .intrinsics import THREE, TWO, even_part, operation
+
+_VECTORS = 2
+STRIP = _VECTORS * LANES
+STEP_BYTES = _VECTORS * VECTOR_BYTES
+TILE_ROWS = 12 if REGISTERS == 32 else 6
+_UNROLL = 4  # steps, for each cache line that is prefetched
+_MODES = (0, 1) if MULTIPLIES_PAIRS else (0,)  # of `pairs`
+
+
+@helper
+def fill_panel(storage: int, pairs: int, lines: tuple[int, int, int], depth: int, panel: int) -> None:
+    """`lines` is (address, bytes a line, count). The last line is repeated up to `STRIP`. Each fills a vector."""
+    address, stride, count = lines
+    item = ITEM_BYTES[storage]
+    chunk = VECTOR_BYTES // item
+    for vector in range(_VECTORS):
+        first = min(vector * LANES, count - 1)
+        for start in range(0, depth, chunk):
+            index = min(start, depth - chunk)  # the last chunk overlaps the one before
+            home = panel + (index >> pairs) * STEP_BYTES + vector * VECTOR_BYTES
+            _turn(storage, pairs, (address + first * stride + index * item, stride, count - first), home)
+
+
+@helper
+def multiply_panel(
+    pairs: int, inputs: tuple[int, int, int], panel: tuple[int, int], sums: tuple[int, int, int], ahead: Any
+) -> None:
+    """Add the product of float32 rows and a panel to float32 sums.
+
+    `inputs` is (address, bytes a row, rows), `panel` is (address, steps), and `sums` is (address, bytes a row,
+    whether they have begun). Meanwhile `STRIP` lines are prefetched: `ahead` is (address, bytes a line, bytes of each).
+    """
+    address, stride, rows = inputs
+    home, home_stride, begun = sums
+    ahead_address, ahead_stride, ahead_bytes = ahead
+    height, fetched = even_part(rows, TILE_ROWS), 0
+    for row in range(0, rows, height):
+        tile = (address + row * stride, stride, min(height, rows - row))
+        fetch = (ahead_address + fetched, ahead_stride) if fetched < ahead_bytes else (panel[0], 0)
+        _add_tile(pairs, tile, panel, (home + row * home_stride, home_stride, begun), fetch)
+        fetched += panel[1] // (_UNROLL * STRIP) * LINE
+
+
+@intrinsic
+def _turn(_: Any, storage: Any, pairs: Any, lines: Any, home: Any) -> Any:
+    """One vector of each of `LANES` lines. It is transposed as 32-bit words, before they are widened."""
+
+    def body(emit: Emitter, storage: ir.Value, pairs: ir.Value, lines: Any, home: ir.Value) -> None:
+        builder, (address, stride, count) = emit.builder, lines
+        pointer, words = emit.pointer(address), []
+        for line in range(1, LANES + 1):
+            words.append(emit.load(pointer, INTS))
+            pointer = builder.select(builder.icmp_signed("<", I64(line), count), emit.at(pointer, stride), pointer)
+        words = _transposed(emit, words)
+
+        def case(paired: int, known: int) -> None:
+            steps = [step for word in words for step in (_pairs if paired else _floats)(emit, known, word)]
+            for index, step in enumerate(steps):
+                emit.store(step, emit.at(emit.pointer(home), index * STEP_BYTES))
+
+        def mode(paired: int) -> None:
+            storages = (BFLOAT16, INT8) if paired else (*NUMBERS, INT8)
+            emit.choose(storage, storages, functools.partial(case, paired))
+
+        emit.choose(pairs, _MODES, mode)
+
+    return operation(types.void, [types.int64, types.int64, THREE, types.int64], body)
+
+
+def _transposed(emit: Emitter, vectors: list[ir.Value]) -> list[ir.Value]:
+    """log2(LANES) perfect shuffles."""
+    half = LANES // 2
+    zips = [[start + lane // 2 + lane % 2 * LANES for lane in range(LANES)] for start in (0, half)]
+    for _ in range(LANES.bit_length() - 1):
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [emit.shuffle(*pair, lanes) for pair in pairs for lanes in zips]
+    return vectors
+
+
+def _floats(emit: Emitter, storage: int, words: ir.Value) -> list[ir.Value]:
+    """The first number of each word, then the second, and so on."""
+    builder = emit.builder
+    if storage == FLOAT32:
+        return [words]
+    if storage == BFLOAT16:
+        return [builder.shl(words, constant(INTS, 16)), builder.and_(words, constant(INTS, -(1 << 16)))]
+    if storage == FLOAT16:
+        halves = [builder.trunc(builder.lshr(words, constant(INTS, bit)), ir.VectorType(I16, LANES)) for bit in (0, 16)]
+        return [emit.as_float(builder.bitcast(half, ir.VectorType(ir.HalfType(), LANES))) for half in halves]
+    on_top = [builder.shl(words, constant(INTS, bits)) for bits in (24, 16, 8, 0)]
+    return [builder.sitofp(builder.ashr(code, constant(INTS, 24)), FLOATS) for code in on_top]
+
+
+def _pairs(emit: Emitter, storage: int, words: ir.Value) -> list[ir.Value]:
+    if storage == BFLOAT16:
+        return [words]
+    builder = emit.builder
+    bits = [builder.bitcast(code, INTS) for code in _floats(emit, storage, words)]  # an int8's low half is 0
+    return [builder.or_(builder.lshr(bits[index], constant(INTS, 16)), bits[index + 1]) for index in (0, 2)]
+
+
+@intrinsic
+def _add_tile(_: Any, pairs: Any, inputs: Any, panel: Any, sums: Any, ahead: Any) -> Any:
+    def body(emit: Emitter, pairs: ir.Value, inputs: Any, panel: Any, sums: Any, ahead: Any) -> None:
+        def mode(paired: int) -> None:
+            tile = functools.partial(_emit_tile, emit, paired, inputs[:2], panel, sums, ahead)
+            emit.choose(inputs[2], range(1, TILE_ROWS + 1), tile)
+
+        emit.choose(pairs, _MODES, mode)
+
+    return operation(types.void, [types.int64, THREE, TWO, THREE, TWO], body)
+
+
+def _emit_tile(emit: Emitter, pairs: int, inputs: Any, panel: Any, sums: Any, ahead: Any, rows: int) -> None:
+    builder = emit.builder
+    (address, stride), (panel_address, steps), (home, home_stride, begun) = inputs, panel, sums
+    cells = [(row, vector) for row in range(rows) for vector in range(_VECTORS)]
+    registers = {cell: cgutils.alloca_once(builder, FLOATS) for cell in cells}
+    # Four rows share a base, so that the loop needs few address registers and no arithmetic.
+    bases = [builder.add(address, builder.mul(I64(row), stride)) for row in range(0, rows, 4)]
+    offsets = [I64(0), *(emit.opaque(builder.mul(I64(row), stride)) for row in (1, 2, 3))]
+    row_homes = [emit.at(emit.pointer(home), row, home_stride) for row in range(rows)]
+    homes = {(row, vector): emit.at(row_homes[row], vector * VECTOR_BYTES) for row, vector in cells}
+    for cell in cells:
+        builder.store(constant(FLOATS, 0), registers[cell])
+    with builder.if_then(builder.icmp_signed("!=", begun, I64(0))):
+        for cell in cells:
+            builder.store(emit.load(homes[cell]), registers[cell])
+    with cgutils.for_range(builder, steps) as turn:
+        left = emit.opaque(builder.sub(steps, builder.mul(turn.index, I64(_UNROLL))))
+        line = emit.at(emit.pointer(ahead[0]), builder.urem(turn.index, I64(STRIP)), ahead[1])
+        emit.prefetch(emit.at(line, builder.udiv(turn.index, I64(STRIP)), LINE))
+        first_step = emit.at(emit.pointer(panel_address), turn.index, _UNROLL * STEP_BYTES)
+        done = builder.mul(turn.index, I64(_UNROLL * 4))
+        moved = [emit.pointer(emit.opaque(builder.add(base, done))) for base in bases]
+        first_inputs = [emit.at(moved[row // 4], offsets[row % 4]) for row in range(rows)]
+        for step in range(_UNROLL):
+            places = [emit.at(first_step, step * STEP_BYTES + vector * VECTOR_BYTES) for vector in range(_VECTORS)]
+            factors = [emit.load(place, INTS if pairs else FLOATS) for place in places]
+            for row in range(rows):
+                value = emit.broadcast(emit.load(emit.at(first_inputs[row], step * 4), I32 if pairs else FLOAT))
+                for vector, factor in enumerate(factors):
+                    register = registers[row, vector]
+                    builder.store(emit.multiply_add(factor, value, builder.load(register)), register)
+            # A way out after each step keeps the steps apart. LLVM would mix them, and spill the sums.
+            with builder.if_then(builder.icmp_signed("==", left, I64(step + 1)), likely=False):
+                turn.do_break()
+    for cell in cells:
+        emit.store(builder.load(registers[cell]), homes[cell])
