@@ -7,7 +7,8 @@ from .config import SpeculativeConfig
 from .loading.pair import load_pair
 from .plugin.dispatch import last_stats
 from .plugin.entry import SpeculativeSamplingMixin, disable, enable, generate
-from .plugin.sampler import SpeculativeLogitsProcessor, SpeculativeSampler
+from .plugin.measuring import SpeculativeLogitsProcessor
+from .plugin.sampler import SpeculativeSampler
 from .stats import SpeculativeStats
 
 __all__ = [

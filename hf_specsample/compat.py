@@ -1,9 +1,12 @@
-"""The only file that knows private or version-dependent names in transformers."""
+"""The only file that knows private or version-dependent names in transformers and torch, and models by name."""
 
+import contextlib
 import dataclasses
+import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,10 +19,43 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.pytorch_utils import Conv1D
 
+from .memory import lock
+
 CACHE_NAMES: tuple[str, ...] = tuple(generation.ALL_CACHE_NAMES)
 # `past_key_values` became `cache` after 5.17.
 CACHE_KEYWORD = "cache" if "cache" in CACHE_NAMES else "past_key_values"
 REWINDS_RECURRENT_STATE = "kwargs" in inspect.signature(tf.Cache.activate_past_recording).parameters
+
+# Models whose wide passes go wrong in ways that a short self-check cannot see.
+SLIDE_BY_CACHE = {"moshi"}
+PLACE_WINDOW_BY_PASS = {"gpt_neo"}
+# Their own `generate` prepares inputs and hands its keyword arguments on to the standard one.
+FORWARDERS = {"whisper", "blip_2", "instructblip", "instructblipvideo", "granite_speech", "granite_speech_plus"}
+GEMMA_ASSISTANTS = ("Gemma4Assistant", "Gemma4UnifiedAssistant")
+
+# Matched by exact type: a subclass may keep state.
+_STATELESS_NAMES = """
+    EncoderNoRepeatNGramLogitsProcessor EncoderRepetitionPenaltyLogitsProcessor EpsilonLogitsWarper EtaLogitsWarper
+    ExponentialDecayLengthPenalty ForcedBOSTokenLogitsProcessor ForcedEOSTokenLogitsProcessor
+    InfNanRemoveLogitsProcessor LogitNormalization MinLengthLogitsProcessor MinNewTokensLengthLogitsProcessor
+    MinPLogitsWarper NoBadWordsLogitsProcessor NoRepeatNGramLogitsProcessor RepetitionPenaltyLogitsProcessor
+    SequenceBiasLogitsProcessor SuppressTokensAtBeginLogitsProcessor SuppressTokensLogitsProcessor
+    TemperatureLogitsWarper TopHLogitsWarper TopKLogitsWarper TopPLogitsWarper TypicalLogitsWarper
+    WhisperTimeStampLogitsProcessor
+"""
+STATELESS_PROCESSORS = {getattr(tf, name, None) for name in _STATELESS_NAMES.split()}
+
+_CONTEXT_NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_len", "n_positions")
+
+_RECURRENT_LAYERS = ("linear_attention", "conv", "mamba", "mlp", "moe")
+
+# Attributes of a module.
+FORWARD_NAMES = {"forward", "_old_forward"}
+BOUND_TO_A_MODEL = {"generate", "_compiled_call", "_last_compile_config", "_compiled_call_impl"}
+SET_BY_GENERATE = {"_output_capturing_hooks_installed", "_previous_max_cache_length", "prepare_inputs_for_generation"}
+SET_BY_GENERATE |= {"config", "generation_config"}  # and long to read
+
+_MORE_GRAPHS = 3  # times torch's limit: plain's own, as many for wide passes, and as many for the draft
 
 
 def cache_in(values: Mapping[str, Any]) -> Any:
@@ -33,12 +69,46 @@ def cache_after(outputs: Mapping[str, Any] | None, kwargs: Mapping[str, Any]) ->
 
 def base_model(model: Any) -> tf.PreTrainedModel:
     """The transformers model inside PEFT's and `torch.compile`'s wrappers."""
-    model = getattr(model, "_orig_mod", model)
+    model = original(model)
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
-def prefill(model: tf.PreTrainedModel, ids: Tensor, config: tf.GenerationConfig, kwargs: dict[str, Any]) -> Any:
-    return model._prefill(ids, config, kwargs, is_first_iteration=not getattr(config, "is_assistant", False))
+def prefill(
+    model: tf.PreTrainedModel,
+    ids: Tensor,
+    config: tf.GenerationConfig,
+    kwargs: dict[str, Any],
+    watch: Callable[[Any], None] | None = None,
+) -> Any:
+    """Stock's pass over the prompt. It returns the last chunk's outputs, and `watch` is shown each chunk's."""
+    reader = model if watch is None else _Watched(model, watch)
+    return type(model)._prefill(reader, ids, config, kwargs, not getattr(config, "is_assistant", False))
+
+
+class _Watched:
+    """Stands in for a model. A hook would do too, but other threads would see it."""
+
+    def __init__(self, model: tf.PreTrainedModel, watch: Callable[[Any], None]) -> None:
+        self._model = model
+        self._watch = watch
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def __call__(self, **inputs: Any) -> Any:
+        outputs = self._model(**inputs)
+        self._watch(outputs)
+        return outputs
+
+    def get_compiled_call(self, compile_config: Any) -> "_Watched":
+        return self
+
+
+def cached_columns(model: tf.PreTrainedModel, config: tf.GenerationConfig, kwargs: dict[str, Any], ids: Tensor) -> int:
+    """How many columns of `ids` the prefill will skip, as the cache holds them already."""
+    cache = cache_in(kwargs)
+    covers_ids = mask_length(model, config, kwargs) == ids.shape[1]
+    return min(int(cache.get_seq_length()), ids.shape[1]) if covers_ids and isinstance(cache, tf.Cache) else 0
 
 
 def extended(model: tf.PreTrainedModel, outputs: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -59,6 +129,15 @@ def compiles(model: tf.PreTrainedModel, config: tf.GenerationConfig, kwargs: dic
     return bool(model._valid_auto_compile_criteria(kwargs, config))
 
 
+def compiles_on_cpu(compile_config: Any) -> bool:
+    return bool(getattr(compile_config, "_compile_all_devices", False))
+
+
+def original(model: Any) -> Any:
+    """The model inside `torch.compile`'s wrapper."""
+    return getattr(model, "_orig_mod", model)
+
+
 def decoding_forward(
     model: tf.PreTrainedModel, config: tf.GenerationConfig, kwargs: dict[str, Any]
 ) -> Callable[..., Any]:
@@ -66,9 +145,34 @@ def decoding_forward(
     return model.get_compiled_call(config.compile_config) if compiles(model, config, kwargs) else model
 
 
-def mask_length(config: tf.GenerationConfig, kwargs: dict[str, Any]) -> int:
-    """Of the decoder-only mask. After 5.17 one that is all ones is dropped, and only its length kept."""
-    mask = kwargs.get("attention_mask")
+@contextlib.contextmanager
+def uncompiled(model: torch.nn.Module) -> Iterator[None]:
+    """Passes in this block compile nothing. The switch is the process's, so threads take turns."""
+    if not any(map(is_compiled, model.modules())):
+        yield
+        return
+    with lock(), torch.compiler.set_stance("force_eager"):
+        yield
+
+
+def room_for_more_graphs(
+    model: tf.PreTrainedModel, config: tf.GenerationConfig, kwargs: dict[str, Any]
+) -> contextlib.AbstractContextManager[Any]:
+    """torch compiles a function in eight versions at most, and with `fullgraph` raises at the ninth."""
+    if not (compiles(model, config, kwargs) or any(map(is_compiled, model.modules()))):
+        return contextlib.nullcontext()
+    settings = torch._dynamo.config
+    return settings.patch(cache_size_limit=_MORE_GRAPHS * settings.cache_size_limit)
+
+
+def mask_name(model: tf.PreTrainedModel) -> str:
+    """Of the mask over the ids that are decoded."""
+    return "decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask"
+
+
+def mask_length(model: tf.PreTrainedModel, config: tf.GenerationConfig, kwargs: dict[str, Any]) -> int:
+    """After 5.17 a mask that is all ones is dropped, and only its length kept."""
+    mask = kwargs.get(mask_name(model))
     return getattr(config, "_mask_length", 0) if mask is None else mask.shape[-1]
 
 
@@ -131,8 +235,14 @@ def attention_kind(model: tf.PreTrainedModel) -> str:
     return str(model.config._attn_implementation)
 
 
-def device_mesh(model: tf.PreTrainedModel) -> "torch.distributed.DeviceMesh | None":
-    return getattr(model, "_device_mesh", None)
+def sharing_group(model: tf.PreTrainedModel) -> "torch.distributed.ProcessGroup | None":
+    """The processes over which the model's weights are sharded, if they are."""
+    mesh = getattr(model, "_device_mesh", None)
+    if mesh is None:
+        return None
+    if "tp" in (mesh.mesh_dim_names or ()):
+        mesh = mesh["tp"]
+    return mesh.get_group() if mesh.ndim == 1 and mesh.size() > 1 else None
 
 
 def input_device(model: tf.PreTrainedModel) -> torch.device:
@@ -154,6 +264,23 @@ def saved_settings(config: tf.PreTrainedConfig | tf.GenerationConfig) -> dict[st
     return {name: value for name, value in config.to_diff_dict().items() if name not in provenance}
 
 
+def context_size(model: tf.PreTrainedModel) -> int | None:
+    config = model.config.get_text_config(decoder=True)
+    sizes = (getattr(config, name, None) for name in _CONTEXT_NAMES)
+    return next((size for size in sizes if isinstance(size, int) and size > 0), None)
+
+
+def rope_settings(model: tf.PreTrainedModel) -> list[dict[str, Any]]:
+    """One entry for each kind of layer."""
+    settings = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    return [settings] if "rope_type" in settings else [part for part in settings.values() if isinstance(part, dict)]
+
+
+def embedding_rows(model: tf.PreTrainedModel) -> int:
+    rows = getattr(model.get_input_embeddings(), "num_embeddings", None)
+    return rows or model.config.get_text_config(decoder=True).vocab_size
+
+
 def accepts(model: torch.nn.Module, argument: str) -> bool:
     return argument in inspect.signature(base_model(model).forward).parameters
 
@@ -161,6 +288,100 @@ def accepts(model: torch.nn.Module, argument: str) -> bool:
 def learns_prompts(model: torch.nn.Module) -> bool:
     """Whether this is a PEFT wrapper that adds virtual tokens, without which its base is another model."""
     return bool(getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False))
+
+
+def first_attention_layer(model: tf.PreTrainedModel) -> int:
+    """Its index in a hybrid of attention and recurrent layers. 0 for any other model."""
+    kinds = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
+    return next((index for index, kind in enumerate(kinds) if kind not in _RECURRENT_LAYERS), 0)
+
+
+def adapter_config(model: tf.PreTrainedModel) -> Any:
+    """That of the PEFT wrapper which is calling `model.generate`, if one is."""
+    return getattr(getattr(model.prepare_inputs_for_generation, "__self__", None), "active_peft_config", None)
+
+
+def is_peft_hook(hook: Any) -> bool:
+    """PEFT hands a call's `adapter_names` and the like to its layers through these."""
+    return isinstance(hook, functools.partial) and getattr(hook.func, "__module__", "").startswith("peft.")
+
+
+def activates_lora(module: torch.nn.Module) -> bool:
+    return any(any(hook.keywords.get("alora_offsets") or ()) for hook in hooks(module) if is_peft_hook(hook))
+
+
+def outlier_threshold(module: torch.nn.Module) -> float:
+    """Of a bitsandbytes 8-bit layer; 0 for any other."""
+    return getattr(vars(module).get("state"), "threshold", 0.0)
+
+
+def routes_to_experts(model: tf.PreTrainedModel) -> bool:
+    return any("expert" in name for name, _ in model.named_parameters())
+
+
+def takes_standard_cache(model: tf.PreTrainedModel) -> bool:
+    return bool(model._supports_default_dynamic_cache())
+
+
+def rounds_float32(device: torch.device) -> bool:
+    """Whether products in float32 run at a lower precision: under autocast, or in TF32."""
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return True
+    backend = torch.backends.mkldnn if device.type == "cpu" else torch.backends.cuda
+    # The old getter raises once the new switch has been used, and torch before 2.9 lacks the new one.
+    precision = getattr(getattr(backend, "matmul", None), "fp32_precision", None)
+    return (precision or torch.get_float32_matmul_precision()) not in ("ieee", "none", "highest")
+
+
+def hooks(module: torch.nn.Module | None) -> list[Any]:
+    """The forward hooks on `module`, or with None the global ones.
+
+    transformers' own are left out: they record outputs, and only in a pass that asks for them.
+    """
+    registry = torch.nn.modules.module
+    if module is None:
+        found = [*registry._global_forward_pre_hooks.values(), *registry._global_forward_hooks.values()]
+    else:
+        found = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    return [hook for hook in found if not (getattr(hook, "__module__", None) or "").startswith("transformers.")]
+
+
+def skip_hooks(view: torch.nn.Module) -> None:
+    """Make a call of `view` go straight to its class's `forward`, through accelerate's hook if it has one."""
+    if OFFLOADED_FORWARD not in vars(view):
+        vars(view).pop("forward", None)
+    reference: Any = weakref.ref(view)  # a cycle would keep the weights alive
+    vars(view)["_compiled_call_impl"] = lambda *args, **kwargs: reference().forward(*args, **kwargs)
+
+
+def children(module: torch.nn.Module) -> dict[str, Any]:
+    """By name, with repeats and unset ones, which `named_children` leaves out."""
+    return dict(module._modules)
+
+
+def set_children(module: torch.nn.Module, children: Mapping[str, Any]) -> None:
+    vars(module)["_modules"] = dict(children)
+
+
+def own_weights(module: torch.nn.Module) -> list[Tensor]:
+    """As `parameters(recurse=False)`, in a tenth of the time."""
+    return [weight for weight in module._parameters.values() if weight is not None]
+
+
+def earlier_processors(processor: Any) -> list[Any]:
+    """From within its call: those that ran before `processor` in the list that is calling it. No argument says."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not tf.LogitsProcessorList.__call__.__code__:
+        frame = frame.f_back
+    calling = list(frame.f_locals["self"]) if frame else []
+    return calling[: calling.index(processor)] if processor in calling else []
+
+
+def holds_global_defaults(config: tf.GenerationConfig) -> bool:
+    """Whether `generate`'s fallback values for assisted decoding were filled in, as older pipelines do."""
+    defaults = tf.GenerationConfig._get_default_generation_params()
+    names = ("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold")
+    return all(getattr(config, name, None) == defaults[name] for name in names)
 
 
 # For the CPU kernels.
@@ -179,14 +400,11 @@ def is_compiled(module: torch.nn.Module) -> bool:
 
 
 def has_global_hooks() -> bool:
-    registry = torch.nn.modules.module
-    return bool(registry._global_forward_hooks or registry._global_forward_pre_hooks)
+    return bool(hooks(None))
 
 
 def has_users_hooks(module: torch.nn.Module) -> bool:
-    """transformers leaves hooks of its own, which record outputs only in a pass that asks for them."""
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    return not all((getattr(hook, "__module__", None) or "").startswith("transformers.") for hook in hooks)
+    return bool(hooks(module))
 
 
 STOCK_SDPA = sdpa_attention_forward

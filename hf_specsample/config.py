@@ -7,6 +7,11 @@ from typing import Any, Literal, get_args
 
 Rule = Literal["rejection", "block", "coupled"]
 RULES: tuple[Rule, ...] = get_args(Rule)
+MOST_DRAFT_TOKENS = 256  # a round drafts them all, and holds a distribution for each, even if the first is rejected
+
+
+def is_length(value: Any) -> bool:
+    return is_count(value) and value <= MOST_DRAFT_TOKENS
 
 
 def is_count(value: object) -> bool:
@@ -18,7 +23,7 @@ class SpeculativeConfig:
     """How to speculate. No option changes the distribution of the output.
 
     Attributes:
-        draft_length: Tokens drafted a round. "auto" tunes it from measured cost, down to none; 0 drafts nothing.
+        draft_length: Tokens drafted a round, from 0 to 256. "auto" tunes it from measured cost, down to none.
         verification: The exact rule. None means "rejection" at a fixed length and "coupled" at a tuned one.
         lookup: Also draft by copying from the context. None means on at a tuned length and off at a fixed one.
         fast_kernels: False leaves every matrix product to PyTorch.
@@ -32,8 +37,9 @@ class SpeculativeConfig:
     seed: int | None = None
 
     def __post_init__(self) -> None:
+        lengths = f'"auto" or an integer from 0 to {MOST_DRAFT_TOKENS}'
         checks = {
-            "draft_length": (self.draft_length == "auto" or is_count(self.draft_length), '"auto" or an integer >= 0'),
+            "draft_length": (self.draft_length == "auto" or is_length(self.draft_length), lengths),
             "verification": (self.verification in (None, *RULES), f"None or one of {', '.join(RULES)}"),
             "lookup": (isinstance(self.lookup, bool | None), "True, False or None"),
             "fast_kernels": (isinstance(self.fast_kernels, bool), "True or False"),

@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Hashable, MutableMapping
+from collections.abc import MutableMapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,9 +20,9 @@ class Memory:
     stats: SpeculativeStats | None = None  # of the latest call
     warned: set[str] = field(default_factory=set)
     # Of a target: the self-check's verdicts, by the state of the model and the kind of call.
-    verdicts: dict[Hashable, str | None] = field(default_factory=dict)
+    verdicts: dict[Any, str | None] = field(default_factory=dict)
     # Of a target: measured costs and acceptance, by the draft and then by the kind of call.
-    experience: MutableMapping[nn.Module, dict[Hashable, Any]] = field(default_factory=weakref.WeakKeyDictionary)
+    experience: MutableMapping[nn.Module, dict[Any, Any]] = field(default_factory=weakref.WeakKeyDictionary)
     # Of a draft: its side of each conversation, for as long as the target's cache lives.
     conversations: MutableMapping[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
     # What the kernels have made of the model, such as a rounded copy, by name.
@@ -38,6 +38,12 @@ def memory_of(model: nn.Module) -> Memory:
         if model not in _memories:
             _memories[model] = Memory()
         return _memories[model]
+
+
+def share_memory(model: nn.Module, view: nn.Module) -> None:
+    """What is remembered for `view`, which has the same weights, is remembered for `model`."""
+    with _lock:
+        _memories[view] = memory_of(model)
 
 
 def lock() -> AbstractContextManager[Any]:

@@ -7,7 +7,7 @@ import hf_specsample
 
 PACKAGE = Path(hf_specsample.__file__).parent
 # Each part may import only those before it.
-ORDER = ["config", "stats", "memory", "notices", "compat", "atomic", "text", "prompts"]
+ORDER = ["config", "stats", "memory", "notices", "introspection", "compat", "atomic", "text", "prompts"]
 ORDER += ["sampling", "kernels", "models", "drafters"]
 ORDER += ["planning", "decoding", "plugin", "loading", "bench", "distill", "demo", "hub", "cli"]
 

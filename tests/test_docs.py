@@ -5,11 +5,9 @@ import shlex
 from pathlib import Path
 
 import pytest
-import torch
 
 from hf_specsample.cli.main import main
-from hf_specsample.decoding.drafting import Drafting
-from hf_specsample.drafters.base import Guess
+from hf_specsample.decoding import decode
 
 from . import toys
 from .oracle import GREEDY, assert_same
@@ -49,9 +47,9 @@ def test_the_readmes_commands(with_toys, capsys):
 
 
 def test_the_manuals_own_drafter(monkeypatch):
-    names = dict(torch=torch, Guess=Guess)
-    exec(blocks("docs/architecture.md", "python")[0], names)
-    monkeypatch.setattr(Drafting, "drafter", lambda *_: names["RepeatDrafter"]())
+    names = {"__name__": "hf_specsample.drafters.repeat", "__package__": "hf_specsample.drafters"}
+    exec(next(code for code in blocks("docs/architecture.md", "python") if "RepeatDrafter" in code), names)
+    monkeypatch.setattr(decode, "make_drafters", lambda *_: [names["RepeatDrafter"]()])
     assert_same(*toys.pair(), suppress_tokens=list(range(2, toys.VOCAB)), max_new_tokens=40, **toys.prompts(), **GREEDY)
 
 

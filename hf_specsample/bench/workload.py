@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import compat
-from ..models.limits import context_size
+from ..compat import context_size
 from ..prompts import Example
 from ..prompts.templated import mark_templated
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import compat
 from ..bench.stopwatch import Stopwatch
-from ..models.limits import context_size
+from ..compat import context_size
 from ..plugin.dispatch import last_stats
 from ..prompts import Example
 from ..text.escaping import one_line

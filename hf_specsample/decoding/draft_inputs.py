@@ -1,71 +1,75 @@
 """What a draft reads, worked out from what the target was given."""
 
-from typing import Any, NamedTuple
+import copy
 
 import torch
 import transformers as tf
 from torch import Tensor
 
 from .. import compat
-from ..models.draft import DraftInputs
+from ..models.drafts import Inputs
 from ..models.embeddings import nearest_ids
+from ..models.target import Target
 from .request import Request
 
 # A draft makes these for itself.
-_NOT_FOR_THE_DRAFT = {*compat.CACHE_NAMES, "input_ids", "inputs_embeds", "attention_mask", "encoder_outputs", "labels"}
-_NOT_FOR_THE_DRAFT |= {"position_ids", "cache_position", "token_type_ids", "logits_to_keep"}
+_NOT_FOR_THE_DRAFT = {*compat.CACHE_NAMES, "input_ids", "inputs_embeds", "attention_mask", "encoder_outputs"}
+_NOT_FOR_THE_DRAFT |= {"cache_position", "labels", "logits_to_keep"}
+_BY_COLUMN = ("position_ids", "token_type_ids")
 
 
-class Prepared(NamedTuple):
-    """The target's inputs, as `generate` prepared them."""
-
-    source: Tensor | None  # the main input, with one row for each prompt
-    kwargs: dict[str, Any]
-    omitted: int  # tokens that the mask covers and the ids do not
-
-
-def earlier_ids(target: tf.PreTrainedModel, ids: Tensor, prepared: Prepared, remembered: Tensor | None) -> Tensor:
-    """The text before `ids`, [batch, n]: a prompt given as embeddings, or turns that only the cache still holds."""
-    embeddings = prepared.kwargs.get("inputs_embeds")
-    if embeddings is not None and not ids.shape[1]:
-        return nearest_ids(target, embeddings).to(ids)
-    if remembered is None or len(remembered) != len(ids) or prepared.omitted > remembered.shape[1]:
-        return ids[:, :0]
-    return remembered[:, : prepared.omitted].to(ids)
-
-
-def draft_inputs(
-    request: Request, target: tf.PreTrainedModel, draft: torch.nn.Module, prepared: Prepared, length: int
-) -> DraftInputs:
-    """`length` is that of the draft's prompt."""
-    inputs, encoder_decoder = DraftInputs(), target.config.is_encoder_decoder
-    mask = prepared.kwargs.get("decoder_attention_mask" if encoder_decoder else "attention_mask")
+def draft_prompt(
+    request: Request, draft: torch.nn.Module, target: Target, ids: Tensor, remembered: Tensor | None
+) -> tuple[Tensor | None, Inputs]:
+    """The text before `ids`, if any, and the draft's other inputs. `remembered` is the text of earlier turns."""
+    earlier = _earlier_ids(target, ids, remembered)
+    length = ids.shape[1] + (0 if earlier is None else earlier.shape[1])
+    model = compat.base_model(draft)
+    if target.model.config.is_encoder_decoder:
+        inputs = _encoder_inputs(request, model, target)
+    else:
+        inputs = _other_tensors(request, model, length)
+    # The ids and the mask have been repeated for `num_return_sequences`, and the caller's other inputs have not.
+    copies = 1
+    if inputs and "encoder_outputs" not in inputs and request.main_input is not None:
+        copies = inputs["num_return_sequences"] = len(ids) // len(request.main_input)
+    mask = target.prompt_kwargs.get(compat.mask_name(target.model))
     if mask is not None and mask.ndim == 2 and length <= mask.shape[1]:
-        inputs.mask = mask[:, -length:]
-    if encoder_decoder:
-        base = compat.base_model(draft)
-        inputs.source, mask = _source(request, target, base, prepared)
-        inputs.encoded = prepared.kwargs["encoder_outputs"]
-        inputs.extras = {"attention_mask": mask} if base.config.is_encoder_decoder and mask is not None else {}
-        return inputs
-    inputs.extras = {
-        name: value
-        for name, value in request.arguments.items()
-        if isinstance(value, Tensor) and name not in _NOT_FOR_THE_DRAFT and compat.accepts(draft, name)
-    }
-    inputs.source = prepared.source if inputs.extras else None
-    return inputs
+        inputs[compat.mask_name(model)] = mask[::copies, -length:]
+    return earlier, inputs
 
 
-def _source(
-    request: Request, target: tf.PreTrainedModel, draft: tf.PreTrainedModel, prepared: Prepared
-) -> tuple[Tensor | None, Tensor | None]:
-    """What the draft's encoder reads, and its mask. With no source it shares the target's encoder outputs."""
-    source, mask, given = prepared.source, prepared.kwargs.get("attention_mask"), request.prompt
+def _earlier_ids(target: Target, ids: Tensor, remembered: Tensor | None) -> Tensor | None:
+    """A prompt given as embeddings, or turns that the mask covers and only the cache still holds."""
+    embeddings = target.prompt_kwargs.get("inputs_embeds")
+    if embeddings is not None and not ids.shape[1]:
+        return nearest_ids(target.model, embeddings).to(ids)
+    omitted = compat.mask_length(target.model, target.config, target.prompt_kwargs) - ids.shape[1]
+    if remembered is None or len(remembered) != len(ids) or not 0 < omitted <= remembered.shape[1]:
+        return None
+    return remembered[:, :omitted].to(ids)
+
+
+def _other_tensors(request: Request, draft: tf.PreTrainedModel, length: int) -> Inputs:
+    """Images, token types, positions and the like, where the draft takes them."""
+    given = {name: value for name, value in request.arguments.items() if isinstance(value, Tensor)}
+    given = {name: value for name, value in given.items() if name not in _BY_COLUMN or value.shape[-1] == length}
+    return {name: given[name] for name in given.keys() - _NOT_FOR_THE_DRAFT if compat.accepts(draft, name)}
+
+
+def _encoder_inputs(request: Request, draft: tf.PreTrainedModel, target: Target) -> Inputs:
+    """What the draft's encoder reads, and its mask. With no encoder or no source, it shares the target's outputs."""
+    shared = {"encoder_outputs": copy.copy(target.prompt_kwargs["encoder_outputs"])}
+    if not draft.config.is_encoder_decoder:
+        return shared if compat.accepts(draft, "encoder_outputs") else {}
+    source, given = request.main_input, request.prompt
+    mask = target.prompt_kwargs.get("attention_mask")
     if source is None or ("encoder_outputs" in request.arguments and given is None):
-        return None, mask
-    if source.is_floating_point() and draft.config.is_encoder_decoder and draft.main_input_name == "input_ids":
+        return shared if mask is None else shared | {"attention_mask": mask}
+    mask = None if mask is None else mask[:: len(mask) // len(source)]
+    if source.is_floating_point() and draft.main_input_name == "input_ids":
         if given is not None and not given.is_floating_point():  # an adapter has embedded them
-            return given, request.arguments.get("attention_mask")
-        source = nearest_ids(target, source)
-    return source, None if mask is None else mask[:: len(mask) // len(source)]
+            source, mask = given, request.arguments.get("attention_mask")
+        else:
+            source = nearest_ids(target.model, source)
+    return {"inputs": source} if mask is None else {"inputs": source, "attention_mask": mask}

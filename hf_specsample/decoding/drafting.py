@@ -1,96 +1,76 @@
-"""Choosing a call's drafters and controller, and what they keep between calls."""
+"""Which drafters a call gets."""
 
-import weakref
-from typing import Any, NamedTuple
+import functools
+from typing import Any
 
 import torch
 import transformers as tf
-from torch import Tensor
 
 from .. import compat
 from ..config import uses_lookup
 from ..drafters.base import Drafter
-from ..drafters.controller import LONGEST, Experience, FixedLength, TunedLength
 from ..drafters.early_exit import first_layers
 from ..drafters.lookup import LookupDrafter
 from ..drafters.model import ModelDrafter
 from ..drafters.other_tokenizer import OtherTokenizerDrafter
+from ..drafters.rows import Rows
+from ..memory import lock, memory_of
 from ..models import caches
-from ..models.reader import Reader
-from .draft_inputs import Prepared, draft_inputs, earlier_ids
+from ..models.ranks import Ranks
+from ..models.target import Target
+from ..models.views import in_eval_mode
+from ..notices import survived
+from .draft_inputs import draft_prompt
 from .request import Request
 from .sampler import Sampler
 
-# By target, then by draft (the target itself if there is none), then by the kind of call.
-_experience: "weakref.WeakKeyDictionary[Any, weakref.WeakKeyDictionary[Any, dict[Any, Experience]]]"
-_experience = weakref.WeakKeyDictionary()
-# The draft's side of a conversation lives as long as the target's cache does.
-_conversations: "weakref.WeakKeyDictionary[Any, _Conversation]" = weakref.WeakKeyDictionary()
 
-_LONGEST_AT_FIXED_SHAPES = 5  # each width is compiled apart, and torch allows a function eight versions
-
-
-class _Conversation(NamedTuple):
-    identity: Any  # the draft, or the number of layers of an early exit
-    reader: Reader
-    ids: Tensor
-
-
-def longest_draft(request: Request, config: tf.GenerationConfig) -> int:
-    if request.draft is None and request.early_exit is None and not uses_lookup(request.config):
-        if request.config.draft_length:
-            request.fall_back("there is no draft, and lookup is off")
-        return 0
-    if request.config.draft_length != "auto":
-        return request.config.draft_length
-    return _LONGEST_AT_FIXED_SHAPES if getattr(config.compile_config, "dynamic", None) is False else LONGEST
+def make_drafters(request: Request, target: Target, rows: Rows, sampler: Sampler) -> list[Drafter]:
+    """This comes before the first token, so nothing here reads the prompt or copies weights."""
+    drafters: list[Drafter] = []
+    if request.draft is not None or request.early_exit is not None:
+        try:
+            drafters += _model_drafter(request, target, rows, sampler)
+        except Exception as error:  # a draft must never be the reason that a call fails
+            request.fall_back(survived("setting up the draft", error))
+    if uses_lookup(request.config):
+        drafters.append(LookupDrafter())
+    return drafters
 
 
-class Drafting:
-    def __init__(
-        self, request: Request, model: tf.PreTrainedModel, config: tf.GenerationConfig, ids: Tensor, prepared: Prepared
-    ) -> None:
-        self._request, self._target, self._config, self._ids, self._prepared = request, model, config, ids, prepared
-        self._longest = longest_draft(request, config)
-        self._identity = request.early_exit if request.draft is None else request.draft
-        self._reader: Reader | None = None
-        self._earlier = ids[:, :0]
+def _model_drafter(request: Request, target: Target, rows: Rows, sampler: Sampler) -> list[Drafter]:
+    owner = target.model if request.draft is None else compat.base_model(request.draft)
+    if Ranks(owner).sharded:
+        request.fall_back("the draft is sharded over ranks; give each rank a whole one")
+        return []
+    draft = _draft_model(request, target.model)
+    options: dict[str, Any] = {"relative_size": lambda: _size(draft) / _size(target.model)}
+    options["fuse"] = request.config.fast_kernels and request.draft is not None  # an early exit copies no weights
+    if request.tokenizers:
+        return [OtherTokenizerDrafter(draft, request.tokenizers, **options)]
+    if (size := caches.capacity(target.cache)) and compat.compiles(target.model, target.config, target.prompt_kwargs):
+        compiling = target.config.compile_config
+        options["static"] = dict(cache_implementation="static", max_length=size, compile_config=compiling)
+    conversation = _conversation(owner, target.cache, request.early_exit)
+    prompt = functools.partial(draft_prompt, request, draft, target, rows.ids, conversation.get("text"))
+    options |= dict(prompt=prompt, conversation=conversation, depth=target.longest + 1)
+    return [ModelDrafter(draft, sampler.draw, **options)]
 
-    def controller(self, sampler: Sampler) -> FixedLength | TunedLength:
-        request = self._request
-        if request.config.draft_length != "auto":
-            return FixedLength(self._longest)
-        by_draft = _experience.setdefault(self._target, weakref.WeakKeyDictionary())
-        by_kind = by_draft.setdefault(self._target if request.draft is None else request.draft, {})
-        kind = (len(self._ids), sampler.do_sample, sampler.ignores_draft, request.early_exit, self._target.dtype)
-        machine = (self._ids.device, request.config.fast_kernels, type(compat.cache_in(self._prepared.kwargs)))
-        experience = by_kind.setdefault((kind, machine, bool(request.tokenizers)), Experience())
-        return TunedLength(experience, rows_keep_tokens=not sampler.processors.stateful, longest=self._longest)
 
-    def lookup(self, width: int) -> LookupDrafter | None:
-        return LookupDrafter(width) if uses_lookup(self._request.config) else None
+def _draft_model(request: Request, target: tf.PreTrainedModel) -> torch.nn.Module:
+    draft = first_layers(target, request.early_exit) if request.draft is None else request.draft
+    if target is not request.target:  # a wrapper such as BLIP-2 decodes through its language model
+        draft = getattr(draft, "language_model", draft)
+    return in_eval_mode(draft)
 
-    def drafter(self, sampler: Sampler, width: int) -> Drafter | None:
-        request = self._request
-        if self._identity is None:
-            return None
-        draft = first_layers(self._target, request.early_exit) if request.draft is None else request.draft
-        if self._target is not request.target:  # a wrapper such as BLIP-2 decodes through its language model
-            draft = getattr(draft, "language_model", draft)
-        if request.tokenizers:
-            return OtherTokenizerDrafter(draft, *request.tokenizers, width, fuse=request.config.fast_kernels)
-        cache = compat.cache_in(self._prepared.kwargs)
-        last = _conversations.pop(cache, None) if isinstance(cache, tf.Cache) else None
-        self._reader = last.reader if last and last.identity == self._identity else Reader(draft)
-        self._earlier = earlier_ids(self._target, self._ids, self._prepared, last.ids if last else None)
-        inputs = draft_inputs(request, self._target, draft, self._prepared, self._earlier.shape[1] + self._ids.shape[1])
-        inputs.depth = self._longest + 1
-        if caches.capacity(cache) and compat.compiles(self._target, self._config, self._prepared.kwargs):
-            inputs.static_length, inputs.compile_config = caches.capacity(cache), self._config.compile_config
-        # An early exit promises to copy no weights.
-        self._reader.begin(inputs, fuse=request.config.fast_kernels and request.draft is not None)
-        return ModelDrafter(self._reader, sampler.draw, width, self._earlier)
 
-    def remember(self, cache: Any, ids: Tensor) -> None:
-        if self._reader and isinstance(cache, tf.Cache):
-            _conversations[cache] = _Conversation(self._identity, self._reader, torch.cat([self._earlier, ids], 1))
+def _conversation(owner: torch.nn.Module, cache: Any, early_exit: int | None) -> dict[str, Any]:
+    """The draft's side of the conversation in the target's `cache`. It is freed with either the cache or the draft."""
+    if not isinstance(cache, tf.Cache):
+        return {}
+    with lock():
+        return memory_of(owner).conversations.setdefault(cache, {}).setdefault(early_exit, {})
+
+
+def _size(model: torch.nn.Module) -> int:
+    return sum(weight.numel() for weight in model.parameters())

@@ -1,18 +1,13 @@
 """One speculative call's own arguments and results, which stock `generate` does not carry."""
 
-import threading
-import warnings
-import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from ..config import SpeculativeConfig
+from ..notices import warn_once
 from ..stats import SpeculativeStats
-
-_warned: "weakref.WeakKeyDictionary[torch.nn.Module, set[str]]" = weakref.WeakKeyDictionary()
-_lock = threading.Lock()
 
 
 @dataclass
@@ -25,6 +20,7 @@ class Request:
     streamer: Any = None
     prompt: Any = None  # the main input and the other arguments, as the caller gave them
     arguments: dict[str, Any] = field(default_factory=dict)
+    main_input: torch.Tensor | None = None  # as `generate` has prepared it, with a row for each prompt
     stats: SpeculativeStats = field(default_factory=SpeculativeStats)
     _generator: torch.Generator | None = None
 
@@ -36,13 +32,4 @@ class Request:
 
     def fall_back(self, reason: str) -> None:
         self.stats.fallback = self.stats.fallback or reason
-        self.warn_once(f"hf_specsample is not speculating as asked: {reason}.")
-
-    def warn_once(self, message: str) -> None:
-        """Once for each target."""
-        with _lock:
-            seen = _warned.setdefault(self.target, set())
-            new = message not in seen
-            seen.add(message)
-        if new:
-            warnings.warn(message, stacklevel=2)
+        warn_once(self.target, f"hf_specsample is not speculating as asked: {reason}.")

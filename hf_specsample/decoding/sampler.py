@@ -1,104 +1,150 @@
-"""From logits to tokens: the draft's draw and the target's verdict."""
+"""From logits to tokens: the draft's draw, and the walk that verifies a draft."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..config import Rule
-from ..drafters.base import UNDECIDED, Guess, overrule
+from ..drafters.draft import UNDECIDED, Draft, overrule
+from ..drafters.rows import Rows
+from ..models.base import Scored
+from ..models.ranks import Ranks
 from ..sampling import rules
 from ..sampling.noise import Randomness, SharedNoise
-from .processors import Processor, Processors
+from ..stats import Origin
+from .processors import Processor, apply, is_stateless
 
 
-class Verdict(NamedTuple):
-    tokens: Tensor  # [batch, K + 1]; a row's first `counts` stand
-    counts: Tensor  # [batch], from 1 to K + 1
-    scores: list[Tensor]  # K + 1 of [batch, vocab], after the processors
-    invalid: Tensor  # [batch, K + 1]: where the scores are no distribution, so that plain sampling would raise
+class Column(NamedTuple):
+    """One committed token for each row, and what plain `generate` would have recorded beside it."""
+
+    tokens: list[int]
+    origins: list[Origin]
+    logits: Tensor  # [batch, vocab], float32
+    scores: Tensor  # the same, after the processors
+    scored: Scored
+    place: int  # among the logits of `scored`
 
 
 class Sampler:
     def __init__(
-        self, processors: Iterable[Processor], do_sample: bool, rule: Rule, generator: torch.Generator | None
+        self,
+        processors: Iterable[Processor],
+        do_sample: bool,
+        rule: Rule,
+        generator: torch.Generator | None,
+        ranks: Ranks | None = None,
     ) -> None:
-        self.processors = Processors(processors)
+        self._for_target = list(processors)
+        self._for_draft = list(filter(is_stateless, self._for_target))
+        self.is_stateful = len(self._for_draft) < len(self._for_target)
         self.do_sample = do_sample
         # The block rule needs every column's scores before it settles the first.
-        self.rule: Rule = "rejection" if rule == "block" and self.processors.stateful else rule
+        self.rule: Rule = "rejection" if rule == "block" and self.is_stateful else rule
         self._randomness = Randomness(generator)
         self.noise = SharedNoise(self._randomness)
+        self._ranks = ranks or Ranks()
 
     @property
     def ignores_draft(self) -> bool:
         """Whether each token is the target's own choice, which no way of drafting can then bias."""
         return not self.do_sample or self.rule == "coupled"
 
-    def draw(self, ids: Tensor, logits: Tensor) -> Guess:
-        """The draft's token after `ids`, from `logits`, [batch, vocab], which are left as they are."""
+    def draw(self, draft: Draft, logits: Tensor) -> None:
+        """Add a column to `draft`, drawn from `logits`, [batch, vocab], which are left as they are."""
         broken = ~logits.amax(-1).isfinite().all()
+        draft.broken = broken if draft.broken is None else draft.broken | broken
         logits = logits.float().nan_to_num(nan=0.0, posinf=0.0, neginf=-torch.inf)
-        probs, _ = _distribution(self.processors.for_draft(ids, logits))
-        if not self.ignores_draft:
-            token = rules.race(probs, self._randomness.exponential(probs))
-            return Guess(token, probs.gather(1, token[:, None])[:, 0], probs, broken)
-        # The wider the winner's lead in the race, the likelier that it wins the target's too.
-        weights = probs / self.noise.at(ids.shape[1], probs) if self.do_sample else probs
-        best, token = weights.max(-1)
-        return Guess(token, (best / weights.sum(-1)).nan_to_num(), probs, broken)
-
-    def verify_block(
-        self, ids: Tensor, draft_probs: Sequence[Tensor | None], logits: Sequence[Tensor], decided: Tensor | None = None
-    ) -> Verdict:
-        """Judge the last K columns of `ids`, given K `draft_probs` and K + 1 float32 `logits`, each [batch, vocab].
-
-        `decided`, [batch, K + 1], holds tokens that stand whatever the logits say. For stateless processors only.
-        """
-        start = ids.shape[1] - len(draft_probs)
-        tokens = ids[:, start:]
-        scores = [self.processors.for_target(ids[:, : start + place], column) for place, column in enumerate(logits)]
+        probs, _ = _distribution(apply(self._for_draft, draft.ids, logits))
         if self.ignores_draft:
-            picks = [self._choose(start + place, column) for place, column in enumerate(scores)]
-            choices, invalid = (torch.stack(part, 1) for part in zip(*picks, strict=True))
-            choices = choices if decided is None else overrule(choices, decided)
-            return Verdict(choices, rules.coupled(tokens, choices) + 1, scores, invalid)
-
-        target, invalid = _distribution(torch.stack(scores, 1))
-        draft = _stacked(draft_probs, tokens, target)
-        if decided is not None:
-            target, draft = _certain(target, decided), _certain(draft, decided[:, :-1])
-        rule = rules.block if self.rule == "block" else rules.rejection
-        kept, weights = rule(tokens, draft, target, self._randomness.uniform(tokens))
-        last = rules.race(weights, self._randomness.exponential(weights))
-        chosen = torch.nn.functional.pad(tokens.long(), (0, 1)).scatter(1, kept[:, None], last[:, None])
-        return Verdict(chosen, kept + 1, scores, invalid)
-
-    def verify_column(
-        self, ids: Tensor, logits: Tensor, token: Tensor | None = None, draft_probs: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The token after `ids` and its scores: the drafted `token`, if there is one and it passes, or another."""
-        scores = self.processors.for_target(ids, logits)
-        if self.ignores_draft:
-            choice, invalid = self._choose(ids.shape[1], scores)
+            # The wider the winner's lead in the race, the likelier that it wins the target's too.
+            weights = probs / self.noise.at(draft.ids.shape[1], probs) if self.do_sample else probs
+            best, token = weights.max(-1, keepdim=True)
+            confidence = (best / weights.sum(-1, keepdim=True)).nan_to_num()
         else:
-            weights, invalid = _distribution(scores)
-            if token is not None:
-                tokens, target = token[:, None], weights[:, None].expand(-1, 2, -1)
-                draft = _stacked([draft_probs], tokens, target)
-                kept, weights = rules.rejection(tokens, draft, target, self._randomness.uniform(tokens))
-            choice = rules.race(weights, self._randomness.exponential(weights))
-            choice = choice if token is None else torch.where(kept == 1, token, choice)
-        if invalid.any():
-            fail_as_plain(scores)
-        return choice, scores
+            token = rules.race(probs, self._randomness.exponential(probs))[:, None]
+            confidence = probs.gather(1, token)
+        draft.add(token, confidence, probs)
 
-    def _choose(self, column: int, scores: Tensor) -> tuple[Tensor, Tensor]:
+    def verify(self, rows: Rows, draft: Draft, scored: Scored) -> Iterator[Column]:
+        """Walk along `draft`, committing columns to `rows` until one departs from it. None, if `scored` is spoilt.
+
+        Columns are judged a span at a time, with one transfer from the device for each. The span is the whole pass,
+        unless a processor keeps state: it must never see a prefix that is then rejected.
+        """
+        width = scored.logits.shape[1]
+        span = 1 if self.is_stateful else width
+        spoilt = draft.ids.new_zeros(()) if scored.spoilt is None else scored.spoilt.to(draft.ids.device)
+        spoilt = spoilt.expand(len(draft.ids), 1)
+        if self.is_stateful:
+            self.noise.give_back()  # a processor that draws random numbers must find them in their usual order
+            if scored.spoilt is not None and self._ranks.agree(spoilt).any():
+                return
+        for first in range(0, width, span):
+            places = range(first, first + span)
+            logits = [scored.logits[:, place].to(draft.ids.device, torch.float32, copy=True) for place in places]
+            prefixes = [draft.ids[:, : draft.start + place] for place in places]
+            scores = [apply(self._for_target, *pair) for pair in zip(prefixes, logits, strict=True)]
+            verdict = self._judge(draft, first, scores)
+            is_spoilt, drafted, tokens, counts, invalid = self._fetch(spoilt, draft.tokens, *verdict)
+            if any(is_spoilt[0]):
+                return
+            for row, (count,) in enumerate(counts):
+                rows.decide(row, tokens[row][:count], drafted[row], first)
+
+            for index, place in enumerate(places):
+                if any(row[index] for row in invalid):
+                    fail_as_plain(scores[index])
+                if not rows.has_column():
+                    return
+                column, origins = rows.commit()
+                self.noise.advance(draft.start + place + 1)
+                yield Column(column, origins, logits[index], scores[index], scored, place)
+                # The next logits hold only if every row committed the token that the target was fed.
+                if rows.done or place == draft.length or column != [row[place] for row in drafted]:
+                    return
+
+    def _judge(self, draft: Draft, first: int, scores: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's tokens for n columns of `scores` from the place `first`, of which its first `counts` stand.
+
+        Returns tokens, counts and where the scores are no distribution: [batch, n or more], [batch, 1], [batch, n].
+        """
+        end = first + len(scores)
+        tokens = draft.tokens[:, first:end]
+        if self.ignores_draft:
+            chosen, invalid = self._own_choices(draft.start + first, scores)
+            chosen = chosen if draft.decided is None else overrule(chosen, draft.decided[:, first:end])
+            kept = rules.coupled(tokens[:, : len(scores) - 1], chosen)
+        else:
+            target, invalid = _distribution(torch.stack(scores, 1))
+            if tokens.shape[1] == len(scores):  # the bonus token's scores are missing, and what stands in is not used
+                target = torch.cat([target, target[:, -1:]], 1)
+            probs = _stacked(draft.probs[first:end], tokens, target)
+            if draft.decided is not None:
+                decided = draft.decided[:, first : first + target.shape[1]]
+                target = _certain(target, decided)
+                probs = _certain(probs, decided[:, :-1])
+            rule = rules.block if self.rule == "block" else rules.rejection
+            kept, weights = rule(tokens, probs, target, self._randomness.uniform(tokens))
+            last = rules.race(weights, self._randomness.exponential(weights))
+            chosen = torch.nn.functional.pad(tokens.long(), (0, 1)).scatter(1, kept[:, None], last[:, None])
+        return chosen, torch.minimum(kept + 1, rules.leading(~invalid))[:, None], invalid
+
+    def _own_choices(self, column: int, scores: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """What plain `generate` would pick from `column` on, and where it would raise."""
         if not self.do_sample:
-            return scores.argmax(-1), scores.new_zeros(len(scores), dtype=torch.bool)
-        probs, invalid = _distribution(scores)
-        return rules.race(probs, self.noise.at(column, probs)), invalid
+            chosen = torch.stack([part.argmax(-1) for part in scores], 1)
+            return chosen, torch.zeros_like(chosen, dtype=torch.bool)
+        probs, invalid = _distribution(torch.stack(scores, 1))
+        noise = [self.noise.at(column + index, part) for index, part in enumerate(scores)]
+        return rules.race(probs, torch.stack(noise, 1)), invalid
+
+    def _fetch(self, *parts: Tensor) -> list[list[list[int]]]:
+        """Tensors of [batch, n] as lists, in one transfer from the device."""
+        table = self._ranks.agree(torch.cat([part.long() for part in parts], 1)).cpu()
+        return [part.tolist() for part in table.split([part.shape[1] for part in parts], 1)]
 
 
 def fail_as_plain(scores: Tensor) -> None:

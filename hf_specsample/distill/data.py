@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from .. import compat, notices
-from ..models.limits import context_size
+from ..compat import context_size
 from ..prompts import Example
 from ..prompts.example import require_whole_characters
 from ..prompts.records import to_example

@@ -1,1 +1,1 @@
-"""Where draft tokens come from, and how many to ask for."""
+"""The sources of draft tokens, one to a file, and the rows that they continue."""

@@ -5,7 +5,8 @@ import copy
 import torch
 import transformers as tf
 
-_HOOK_ATTRIBUTES = ("forward", "_old_forward", "_hf_hook", "generate", "_compiled_call", "_last_compile_config")
+from .. import compat
+from ..models.views import view_of
 
 
 def layer_count(model: tf.PreTrainedModel) -> int:
@@ -25,14 +26,11 @@ def first_layers(model: tf.PreTrainedModel, count: int | None) -> tf.PreTrainedM
     def view(module: torch.nn.Module, names: list[str]) -> torch.nn.Module:
         if not names:
             return torch.nn.ModuleList(list(module.children())[:count])
-        twin = object.__new__(type(module))
-        # An accelerate hook is bound to the original, and would run all its layers.
-        state = {name: value for name, value in vars(module).items() if name not in _HOOK_ATTRIBUTES}
-        state["_modules"] = module._modules | {names[0]: view(module.get_submodule(names[0]), names[1:])}
-        if "config" in state:
-            state["config"] = _shortened(memo.get(id(module.config)) or copy.deepcopy(module.config), total, count)
-        vars(twin).update(state)
-        return twin
+        inner = view(module.get_submodule(names[0]), names[1:])
+        shorter = view_of(module, compat.children(module) | {names[0]: inner})
+        if "config" in vars(module):
+            shorter.config = _shortened(memo.get(id(module.config)) or copy.deepcopy(module.config), total, count)
+        return shorter
 
     return view(model, path.split("."))
 

@@ -1,12 +1,15 @@
-"""Drafting by copying what followed the longest earlier match of the text's end."""
+"""Prompt lookup: drafting by copying what followed the longest earlier match of the text's end."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from .base import Guess, Proposal
+from ..models.base import Scored
+from .base import Drafter
+from .draft import Draft
+from .rows import Rows
 
 _EVEN_ODDS = 3  # a match of this length is taken to continue half of the time, until measured
 
@@ -29,13 +32,15 @@ class Matcher:
 
     def add(self, token: int) -> None:
         self.size += 1
-        state, new = self._last, self._state({}, 0, self.size, self.size)
+        state = self._last
+        new = self._state({}, 0, self.size, self.size)
         while state >= 0 and token not in self._next[state]:
             self._next[state][token] = new
             state = self._link[state]
         if state >= 0:
             self._link[new] = self._split(state, token)
-        self._last, suffix = new, self._link[new]
+        self._last = new
+        suffix = self._link[new]
         self.match = self._longest[suffix], self._end[suffix]
         self._end[suffix] = self.size
 
@@ -59,42 +64,37 @@ class Matcher:
         return len(self._next) - 1
 
 
-class LookupDrafter:
-    def __init__(self, width: int) -> None:
-        """Ids from `width` up, such as image placeholders, are not the target's to write."""
-        self._width = width
+class LookupDrafter(Drafter):
+    name = "prompt lookup"
+    is_free = True
+
+    def __init__(self) -> None:
         self._matchers: list[Matcher] = []
-        self._tokens, self._confidence = np.zeros((0, 0), np.int64), np.zeros((0, 0))
+        self._vocab = 0
 
-    def start(self, ids: Tensor) -> None:
-        self._read(ids.tolist())
+    def observe(self, rows: Rows, scored: Scored) -> None:
+        self._vocab = scored.logits.shape[-1]
 
-    def preview(self, proposal: Proposal, columns: int) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens that `propose` will give this round and its confidence, 0 where it has none: [batch, columns]."""
-        self._read(proposal.rows)
-        tokens, confidence = np.zeros((len(proposal.rows), columns), np.int64), np.zeros((len(proposal.rows), columns))
-        for index, (row, matcher, ahead) in enumerate(zip(proposal.rows, self._matchers, proposal.ahead, strict=True)):
-            length, end = matcher.match
-            for step in range(columns - ahead if length else 0):
-                token = row[end + step % (len(row) - end)]  # a copy that overlaps itself repeats
-                if not 0 <= token < self._width:
-                    break
-                tokens[index, ahead + step] = token
-                confidence[index, ahead + step] = (length + step) / (length + step + _EVEN_ODDS)
-        self._tokens, self._confidence = tokens, confidence
-        return tokens, confidence
+    def propose(self, rows: Rows, draft: Draft) -> None:
+        self._matchers = self._matchers or [Matcher() for _ in rows.texts]
+        tokens = np.zeros(draft.open.shape, np.int64)
+        confidence = np.zeros(draft.open.shape, np.float32)
+        for row, (text, matcher) in enumerate(zip(rows.texts, self._matchers, strict=True)):
+            for place, guess in zip(np.flatnonzero(draft.open[row]), self._copy(text, matcher), strict=False):
+                tokens[row, place], confidence[row, place] = guess
+        if confidence.any():
+            length = np.flatnonzero(confidence.any(0))[-1] + 1
+            draft.add(torch.from_numpy(tokens[:, :length]), torch.from_numpy(confidence[:, :length]))
 
-    def propose(self, proposal: Proposal) -> Guess | None:
-        place = proposal.length
-        if place >= self._tokens.shape[1] or not self._confidence[:, place:].any():
-            return None
-        return Guess(torch.from_numpy(self._tokens[:, place]), torch.from_numpy(self._confidence[:, place]))
-
-    def rewind(self, length: int) -> None:
-        """It reads decided tokens only, so there is nothing to take back."""
-
-    def _read(self, rows: Sequence[Sequence[int]]) -> None:
-        self._matchers = self._matchers or [Matcher() for _ in rows]
-        for row, matcher in zip(rows, self._matchers, strict=True):
-            for token in row[matcher.size :]:
-                matcher.add(token)
+    def _copy(self, text: Sequence[int], matcher: Matcher) -> Iterator[tuple[int, float]]:
+        """The tokens that followed the match, each with the confidence in it."""
+        for token in text[matcher.size :]:
+            matcher.add(token)
+        length, end = matcher.match
+        if not length:
+            return
+        for matched in itertools.count(length):
+            token = text[end + (matched - length) % (len(text) - end)]  # a copy that overlaps itself repeats
+            if not 0 <= token < self._vocab:  # such as an image's placeholder, which the target cannot write
+                return
+            yield token, matched / (matched + _EVEN_ODDS)

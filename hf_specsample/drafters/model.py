@@ -1,26 +1,143 @@
 """Drafting with a smaller model that shares the target's tokenizer."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from ..models.reader import Reader
-from ..sampling.vocabulary import align
-from .base import Draw, Guess, Proposal
+from .. import compat
+from ..models.base import Model, Scored
+from ..models.drafts import Held, Inputs, is_text, open_draft
+from ..sampling.vocabulary import align, embeddable
+from .base import Drafter, Draw
+from .draft import Draft
+from .rows import Rows
+
+_MASKED = -1
 
 
-class ModelDrafter:
-    def __init__(self, reader: Reader, draw: Draw, width: int, earlier: Tensor) -> None:
-        """`width` is that of the target's logits. `earlier`, [batch, n], is text that precedes the call's ids."""
-        self._reader, self._draw, self._width, self._earlier = reader, draw, width, earlier
+class ModelDrafter(Drafter):
+    """It reads the text when it is first asked. Past the draft's context it starts again from the latest half."""
 
-    def start(self, ids: Tensor) -> None:
-        self._logits(ids)
+    name = "the draft"
 
-    def propose(self, proposal: Proposal) -> Guess:
-        return self._draw(proposal.ids, align(self._logits(proposal.ids).to(proposal.ids.device), self._width))
+    def __init__(
+        self,
+        draft: torch.nn.Module,
+        draw: Draw | None = None,
+        *,
+        prompt: Callable[[], tuple[Tensor | None, Inputs]] = lambda: (None, {}),
+        conversation: dict[str, Any] | None = None,
+        relative_size: Callable[[], float] = lambda: 1.0,
+        **options: Any,
+    ) -> None:
+        """Without `draw` it only serves `logits`. `options` are those of `open_draft`.
 
-    def rewind(self, length: int) -> None:
-        self._reader.rewind(self._earlier.shape[1] + length)
+        `prompt` gives the text that precedes the call's ids, if any, and the draft's other inputs.
+        `conversation` holds what it read in the previous turn, and is filled for the next.
+        """
+        self._draft = draft
+        self._draw = draw
+        self._prompt = functools.cache(prompt)
+        self._conversation = {} if conversation is None else conversation
+        self._relative_size = functools.cache(relative_size)
+        self._options = options
+        self._base = compat.base_model(draft)
+        self._device = compat.input_device(self._base)
+        self._context = compat.context_size(self._base)
+        self._embedding_rows = compat.embedding_rows(self._base)
+        self._model: Model | None = None
+        self._first = 0  # the column of the text at which the model's begins
+        self._prompt_length: int | None = None  # of the call's ids
+        self._vocab = 0  # the target's
 
-    def _logits(self, ids: Tensor) -> Tensor:
-        return self._reader.logits(torch.cat([self._earlier, ids], 1))
+    def propose(self, rows: Rows, draft: Draft) -> None:
+        assert self._draw is not None
+        while draft.wants_more():
+            logits = self.logits(self._text(draft.ids))
+            self._draw(draft, align(logits.to(draft.ids.device), self._vocab))
+
+    def observe(self, rows: Rows, scored: Scored) -> None:
+        if self._prompt_length is None:
+            self._prompt_length = scored.end
+            self._vocab = scored.logits.shape[-1]
+        if self._model is not None:
+            self.keep(self._earlier_length() + rows.length - 1)
+        # Turning a prompt of embeddings into ids is slow, and not worth it for a turn that may never come.
+        if rows.done and (self._model is not None or self._prompt_length):
+            self._remember(self._text(rows.ids))
+
+    def backlog(self, rows: Rows) -> float:
+        if self._model is None:
+            read = self._conversation["read"].shape[1] if "read" in self._conversation else 0
+        else:
+            read = self._first + self._model.length - self._earlier_length()
+        unread = min(max(rows.length - read, 0), self._context or rows.length)
+        return unread * self._relative_size()
+
+    def logits(self, text: Tensor) -> Tensor:
+        """[batch, vocab], for the token after `text`, which extends what it has read and kept."""
+        ids = embeddable(text.to(self._device), self._embedding_rows)
+        if self._model is None or not self._model.length or self._outgrows(ids.shape[1] - self._first):
+            self._model, scored = self._open(ids)
+            if self._first + scored.end == ids.shape[1]:
+                return scored.logits[:, -1]
+            self._model.keep(scored.end)
+        return self._model.score(ids[:, self._first :]).logits[:, -1]
+
+    def keep(self, length: int) -> None:
+        """Only the first `length` columns of the text stand."""
+        if self._model is not None:
+            self._model.keep(max(length - self._first, 0))
+
+    def _open(self, ids: Tensor) -> tuple[Model, Scored]:
+        """The prompt gets a pass of its own, as the call's token types and positions cover no more."""
+        _, inputs = self._prompt()
+        length = ids.shape[1]
+        end = length if self._prompt_length is None else self._earlier_length() + self._prompt_length
+        self._first, held = self._resumed(ids[:, :end]) if is_text(inputs) else (0, None)
+        if self._outgrows(length - self._first):
+            if inputs.keys() - {"attention_mask", "token_type_ids", "position_ids", "num_return_sequences"}:
+                raise OverflowError(f"the text has outgrown its context of {self._context} tokens")
+            self._first, held, end = length - ((self._context or 0) + 1) // 2, None, length
+        if self._first:
+            inputs = {"attention_mask": self._mask(ids[:, :end])[:, self._first :]}
+        self._model = None  # so that its cache is freed first
+        model = open_draft(self._draft, ids[:, self._first : end], inputs, held, **self._options)
+        return model, model.read(ids[:, self._first : end])
+
+    def _resumed(self, ids: Tensor) -> tuple[int, Held | None]:
+        """The previous turn's first column and cache, if `ids` repeat some of what that holds."""
+        read, first, cache = (self._conversation.pop(name, None) for name in ("read", "first", "cache"))
+        if read is None or len(read) != len(ids) or read.device != ids.device:
+            return 0, None
+        width = min(read.shape[1], ids.shape[1] - 1)
+        same = read[:, :width] == ids.masked_fill(self._mask(ids) == 0, _MASKED)[:, :width]
+        common = int(same.all(0).long().cumprod(0).sum())
+        return (first, (cache, read.shape[1] - first, common - first)) if common > first else (0, None)
+
+    def _remember(self, text: Tensor) -> None:
+        self._conversation["text"] = text
+        if self._model is not None and is_text(self._prompt()[1]):
+            ids = embeddable(text.to(self._device), self._embedding_rows)
+            read = ids.masked_fill(self._mask(ids) == 0, _MASKED)[:, : self._first + self._model.length]
+            self._conversation.update(read=read, first=self._first, cache=self._model.cache)
+
+    def _mask(self, ids: Tensor) -> Tensor:
+        mask = torch.ones_like(ids)
+        if (given := self._prompt()[1].get("attention_mask")) is not None:
+            mask[:, : given.shape[1]] = given.repeat_interleave(len(mask) // len(given), 0).to(mask)
+        return mask
+
+    def _text(self, ids: Tensor) -> Tensor:
+        earlier, _ = self._prompt()
+        return ids if earlier is None else torch.cat([earlier, ids], 1)
+
+    def _earlier_length(self) -> int:
+        earlier, _ = self._prompt()
+        return 0 if earlier is None else earlier.shape[1]
+
+    def _outgrows(self, length: int) -> bool:
+        return self._context is not None and length > self._context

@@ -9,8 +9,8 @@ import torch
 
 from .. import compat, notices
 from ..config import is_count
-from ..drafters.other_tokenizer import same_tokens
 from ..plugin.entry import enable
+from ..text.tokenizers import same_tokens
 from .budget import Budget, Device, Footprint, label, readable
 from .checkpoints import Checkpoint
 

@@ -1,1 +1,1 @@
-"""One model behind `score` and `rewind`."""
+"""Targets and drafts behind one protocol: their caches, their limits, and the self-check."""

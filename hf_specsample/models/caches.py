@@ -1,15 +1,20 @@
-"""Which caches can be wound back, and how."""
+"""Which KV caches can be rewound, and how."""
 
 import contextlib
-from collections.abc import Iterator
+import copy
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import transformers as tf
-from transformers import cache_utils
+from torch import Tensor
 
 from .. import compat
 
+Undo = Callable[[], None]
+
 _MOST_STATES = 32  # each is a copy of a layer's recurrent state
+_ONLY_APPENDED_TO = ("keys", "values", "compressed_states")  # and too large to copy
 
 
 def decoder_side(cache: Any) -> Any:
@@ -20,31 +25,37 @@ def layers(cache: Any) -> list[Any]:
     return list(getattr(decoder_side(cache), "layers", ()))
 
 
+def kinds(cache: Any) -> frozenset[type]:
+    return frozenset(map(type, layers(cache)))
+
+
 def is_plain(cache: Any) -> bool:
     """Whether it holds every token's keys and values and nothing else, so that it can be cut anywhere."""
-    kinds = {type(layer) for layer in layers(cache)}
-    return bool(kinds) and (kinds == {tf.DynamicLayer} or (kinds == {tf.StaticLayer} and cache.is_croppable))
+    return kinds(cache) == {tf.DynamicLayer} or (kinds(cache) == {tf.StaticLayer} and cache.is_croppable)
 
 
 def capacity(cache: Any) -> int | None:
+    """The size of a static cache."""
     sizes = [layer.max_cache_len for layer in layers(cache) if isinstance(layer, tf.StaticLayer)]
     return min(sizes, default=None)
 
 
 def why_not_rewindable(cache: Any) -> str | None:
-    name = type(decoder_side(cache)).__name__
     if not isinstance(cache, tf.Cache) or not layers(cache):
-        return f"the target's cache cannot be rewound ({name})"
+        return f"the target's cache cannot be rewound ({type(decoder_side(cache)).__name__})"
     if getattr(decoder_side(cache), "offloading", False):
-        return "an offloaded cache cannot be rewound"
+        return "an offloaded cache cannot be rewound; use the default cache"
     for layer in layers(cache):
-        if not getattr(layer, "is_croppable", False) and not _unused(layer):
+        if not getattr(layer, "is_croppable", False) and not _is_unused(layer):
             return f"the target's cache has a layer that cannot be rewound ({type(layer).__name__})"
     return None
 
 
-def _unused(layer: Any) -> bool:
-    return isinstance(layer, cache_utils.DynamicLayer) and type(layer).is_croppable and not layer.is_initialized
+def crop(cache: Any, count: int) -> None:
+    """Drop the last `count` columns. A recording cache needs this once after each pass, also for none."""
+    for layer in layers(cache):
+        if not _is_unused(layer):
+            layer.crop(-count)
 
 
 def scrub(cache: Any) -> None:
@@ -52,40 +63,78 @@ def scrub(cache: Any) -> None:
     for layer in layers(cache):
         if isinstance(layer, tf.StaticLayer) and layer.is_initialized:
             length = int(layer.get_seq_length())
-            layer.keys[:, :, length:] = layer.values[:, :, length:] = 0
+            layer.keys[:, :, length:] = 0
+            layer.values[:, :, length:] = 0
 
 
-def crop(cache: Any, count: int) -> None:
-    for layer in layers(cache):
-        if not _unused(layer):
-            layer.crop(-count)
+def record(cache: Any, depth: int) -> Undo:
+    """Make sliding and recurrent layers keep what a crop of up to `depth` columns needs.
 
-
-class Recording:
-    """Makes sliding and recurrent layers keep what a rewind of up to `depth` tokens needs, until `stop`."""
-
-    def __init__(self, cache: Any, depth: int) -> None:
-        self.cache = cache
-        self._idle = [layer for layer in layers(cache) if not getattr(layer, "record_past", True)]
+    Start only after the inputs are prepared: for a recording cache transformers drops a static cache's mask.
+    """
+    idle = [layer for layer in layers(cache) if not getattr(layer, "record_past", True)]
+    if idle:
         options = {"recurrent_states_to_keep": depth} if compat.REWINDS_RECURRENT_STATE else {}
         decoder_side(cache).activate_past_recording(**options)
 
-    def stop(self) -> None:
-        """transformers has no call for this, and a recording cache grows without end under plain `generate`."""
-        for layer in self._idle:
+    def stop() -> None:
+        for layer in idle:
             layer.record_past = False
+
+    return stop
 
 
 @contextlib.contextmanager
-def ready_for_block(cache: Any, width: int) -> Iterator[None]:
-    """Mamba layers carry their state into a pass over several tokens only while they record."""
+def carrying_state(cache: Any, width: int) -> Iterator[None]:
+    """Mamba layers carry their state into a pass over several columns only while they record."""
     recurrent = width > 1 and any(hasattr(layer, "recurrent_states") for layer in layers(cache))
     if not recurrent or why_not_rewindable(cache):
         yield
         return
-    recording = Recording(cache, min(width, _MOST_STATES))
-    try:
-        yield
-        crop(cache, 0)
-    finally:
-        recording.stop()
+    stop = record(cache, min(width, _MOST_STATES))
+    yield
+    crop(cache, 0)
+    stop()
+
+
+def snapshot(cache: Any) -> Undo:
+    """A way back to the cache as it is now, from any point in later passes. It copies no keys or values."""
+    if isinstance(cache, list):  # of recurrent states
+        return functools.partial(cache.__setitem__, slice(None), copy.deepcopy(cache))
+    parts = [_snapshot_of(part) for part in layers(cache) or [cache] if part is not None]
+
+    def restore() -> None:
+        for part in parts:
+            part()
+
+    return restore
+
+
+def _snapshot_of(layer: Any) -> Undo:
+    state = dict(vars(layer))
+    state |= {name: copy.copy(value) for name, value in state.items() if isinstance(value, dict)}
+    changing = [value for name, value in state.items() if name not in _ONLY_APPENDED_TO]
+    copies = [(tensor, tensor.clone()) for tensor in _tensors_in(changing)]
+    # The old keys of a growing layer are the start of its new ones. To hold on to them would double the cache.
+    grows = isinstance(layer, tf.DynamicLayer) and not layer.is_sliding and layer.get_seq_length() > 0
+    lengths = {name: state.pop(name).shape[-2] for name in ("keys", "values") if grows}
+
+    def restore() -> None:
+        vars(layer).update(state)
+        for name, length in lengths.items():
+            setattr(layer, name, getattr(layer, name)[..., :length, :])
+        for tensor, saved in copies:
+            tensor.copy_(saved)  # in place, as a compiled pass knows it by its address
+
+    return restore
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, dict | list | tuple):
+        parts = value.values() if isinstance(value, dict) else value
+        return [tensor for part in parts for tensor in _tensors_in(part)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def _is_unused(layer: Any) -> bool:
+    return isinstance(layer, tf.DynamicLayer) and type(layer).is_croppable and not layer.is_initialized

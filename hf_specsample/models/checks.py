@@ -1,7 +1,7 @@
-"""Whether scoring a block and rewinding gives what single steps give. When in doubt, the answer is no."""
+"""The self-check: whether scoring a draft and rewinding gives what single steps give. When in doubt, it does not."""
 
 import contextlib
-import weakref
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,130 +10,146 @@ import transformers as tf
 from torch import Tensor
 
 from .. import compat
+from ..introspection import state_saved
+from ..memory import lock, memory_of
+from ..notices import survived
 from ..sampling.distance import distance
-from . import caches
-from .limits import Limits
-from .stepper import Stepper
+from . import caches, obstacles, views
+from .fingerprint import attachments, fingerprint
 from .target import Target
 
-_verdicts: "weakref.WeakKeyDictionary[tf.PreTrainedModel, dict[Any, str | None]]" = weakref.WeakKeyDictionary()
-
 # The largest relative distance between logits that rounding explains.
-_TOLERANCE = {torch.float64: 3e-3, torch.float32: 3e-3, torch.float16: 0.03}
-_COARSE_TOLERANCE = 0.15
-_PROMPT, _STEPS, _JUNK = 4, 3, 2
-_TEXT_INPUTS = ("attention_mask", "position_ids", "token_type_ids", "encoder_outputs", "decoder_attention_mask")
+_FINE = 3e-3
+_COARSE = 0.15
+_TOLERANCE = {torch.float64: _FINE, torch.float32: _FINE, torch.float16: 0.03}
+_SAME_SUMS = 1e-4  # between two passes of one shape
+_HOOK_ALLOWANCE = 3  # times the distance that the model shows without its hooks
+
+_PROMPT, _STEPS, _JUNK = 4, 2, 2  # columns of the made-up text
+_LENGTH = _PROMPT + _STEPS + _JUNK
+_TOKENS = 53  # the made-up ids stay below this, as special tokens are mostly last
+_MOST_VERDICTS = 64
 
 
-def why_not_exact(model: tf.PreTrainedModel, config: tf.GenerationConfig, stepper: Stepper) -> str | None:
-    """`stepper` has read the call's prompt."""
-    return (
-        _known_obstacle(model, config, stepper.kwargs)
-        # Before any other text is read: a shorter one would reset a dynamic RoPE that the prompt has stretched.
-        or Limits(model, stepper, None).obstacle(stepper.length + 1)
-        or _remembered_self_check(model, stepper.kwargs)
-    )
-
-
-def _known_obstacle(model: tf.PreTrainedModel, config: tf.GenerationConfig, kwargs: dict[str, Any]) -> str | None:
-    cache = compat.cache_in(kwargs)
-    records = config.return_dict_in_generate
-    if any(module.training and _drops_out(module) for module in model.modules()):
-        return "the target is in training mode, with dropout"
-    if getattr(model.config.get_text_config(decoder=True), "expert_capacity", None):
-        return "the target's experts drop tokens when a pass holds several"
-    if isinstance(kwargs.get("logits_to_keep"), Tensor):
-        return "logits_to_keep names fixed positions"
-    if not kwargs.get("use_cache", True):
-        if records and (config.output_hidden_states or config.output_attentions):
-            return "hidden states and attentions with use_cache=False need a pass for each token"
-        if any(isinstance(value, Tensor | dict) and name not in _TEXT_INPUTS for name, value in kwargs.items()):
-            return "use_cache=False is only speculated on for text ids"
-        return None if cache is None else "a cache was passed together with use_cache=False"
-    if cache is None:
-        return "the target keeps no cache that can be rewound"
-    if records and config.output_attentions and {type(layer) for layer in caches.layers(cache)} != {tf.DynamicLayer}:
-        return "attentions are only cut out of a block for full attention with a dynamic cache"
-    if model.config.model_type == "gpt_neo" and caches.capacity(cache):
-        return "with a static cache, the target places its local attention by the size of the pass"
-    return caches.why_not_rewindable(cache)
-
-
-def _drops_out(module: torch.nn.Module) -> bool:
-    rates = [value for name, value in vars(module).items() if "drop" in name or "jitter" in name]
-    rates += [module.p] if isinstance(module, torch.nn.Dropout) else []
-    return any(isinstance(rate, float) and rate > 0 for rate in rates)
-
-
-def _remembered_self_check(model: tf.PreTrainedModel, kwargs: dict[str, Any]) -> str | None:
-    settings = {"use_cache": kwargs.get("use_cache", True)}
-    if caches.capacity(compat.cache_in(kwargs)):
-        settings |= {"cache_implementation": "static", "disable_compile": True}
-    adapter = getattr(getattr(model.prepare_inputs_for_generation, "__self__", None), "active_peft_config", None)
-    key = (*settings.items(), model.dtype, compat.attention_kind(model), type(adapter), _tolerance(model))
-    known = _verdicts.setdefault(model, {})
-    if key not in known:
-        try:
-            with _module_state_kept(model):
-                known[key] = _self_check(model, kwargs, settings)
-        except Exception as error:  # not remembered: the cause may pass, as a lack of memory does
-            return f"the target failed to score several tokens in one pass ({type(error).__name__}: {error})"
-    return known[key]
-
-
-def _self_check(model: tf.PreTrainedModel, call_kwargs: dict[str, Any], settings: dict[str, Any]) -> str | None:
-    """On a short padded batch: single steps, against a block that ends in junk, a rewind and one more step."""
-    width = min(model.config.get_text_config(decoder=True).vocab_size, 53)
-    ids = torch.arange(2 * (_PROMPT + _STEPS + _JUNK), device=compat.input_device(model)).view(2, -1) * 7
-    ids = (ids + 11) % width
-
-    def start(rows: int) -> Target:
-        prompt = ids[:rows, :_PROMPT]
-        target = Target(model, *_synthetic_call(model, prompt, call_kwargs, settings), _STEPS + _JUNK)
-        target.prefill(prompt)
-        return target
-
-    def single_steps(rows: int) -> list[Tensor]:
-        target = start(rows)
-        return [target.score(ids[:rows, : _PROMPT + step + 1]).logits[0] for step in range(_STEPS)]
-
+def why_not_exact(target: Target, rows: int) -> str | None:
+    """`target` has read the call's prompt, a batch of `rows`."""
+    if reason := obstacles.in_call(target):
+        return reason
+    model, cache = target.model, target.cache
+    state = fingerprint(model)
+    # Hooks may hold something for each row, as PEFT's do for `adapter_names`.
+    rows = rows if rows <= 2 or attachments(model) else 2
+    call = (rows, _padding(target), type(caches.decoder_side(cache)), caches.kinds(cache), _tolerance(model))
+    verdicts = memory_of(model).verdicts
+    with contextlib.suppress(KeyError):
+        return verdicts[state, call]
+    restore_hooks = state_saved(attachments(model))
     try:
-        expected = single_steps(2)
-    except (RuntimeError, ValueError, AssertionError):  # some models take no padded batch, in plain `generate` either
-        expected = single_steps(1)
-    text, junk = ids[: len(expected[0])].split([_PROMPT + _STEPS, _JUNK], 1)
-    blocked = start(len(text))
-    blocked.allow_blocks(None)
-    actual = blocked.score(torch.cat([text[:, :-1], junk], 1)).logits[: _STEPS - 1]
-    blocked.rewind(text.shape[1] - 1)
-    actual += blocked.score(text).logits
-    close = [distance(*pair) <= _tolerance(model) for pair in zip(actual, expected, strict=True)]
-    if not all(close[:-1]):
+        with _module_state_kept(model), compat.uncompiled(model):
+            verdict = obstacles.in_model(model) or _self_check(target, rows)
+    except Exception as error:  # not remembered: the cause may pass, as a lack of memory does
+        restore_hooks()
+        return survived("scoring several tokens in one pass of the target", error)
+    if verdict:
+        restore_hooks()  # one that counts its passes must go on as if the check had not run
+    with lock():
+        if len(verdicts) >= _MOST_VERDICTS:
+            del verdicts[next(iter(verdicts))]
+        verdicts[state, call] = verdict
+    return verdict
+
+
+def _self_check(call: Target, rows: int) -> str | None:
+    model = call.model
+    cache = _cache_like(call)
+    if cache is not None and type(cache) is not type(caches.decoder_side(call.cache)):
+        return f"a cache of the type {type(caches.decoder_side(call.cache)).__name__} cannot be checked"
+    wide, later, rewound = _distances(model, call, rows)
+    tolerance = _tolerance(model)
+    if _FINE < wide <= tolerance and attachments(model):
+        # In 16 bits, a hook that steers gently would pass for rounding.
+        rounding, _, _ = _distances(views.without_hooks(model), call, rows)
+        tolerance = max(_HOOK_ALLOWANCE * rounding, _FINE) if wide > _HOOK_ALLOWANCE * rounding else tolerance
+    if math.isnan(wide + later + rewound):
+        return "the target's logits held NaN"
+    if wide > tolerance:
         return "the target gives other logits for several tokens in one pass than for one at a time"
-    return None if close[-1] else "the target gives other logits after its cache is rewound"
+    if rewound > tolerance:
+        return "the target gives other logits after its cache is rewound"
+    # The tokens that an expert gets are summed together, so there a later token can change the rounding.
+    if later > (tolerance if compat.routes_to_experts(model) else _SAME_SUMS):
+        return "later tokens in a pass of the target change the logits of earlier ones"
+    return None
 
 
-def _synthetic_call(
-    model: tf.PreTrainedModel, ids: Tensor, call_kwargs: dict[str, Any], settings: dict[str, Any]
-) -> tuple[tf.GenerationConfig, dict[str, Any]]:
-    settings = settings | {"max_length": _PROMPT + _STEPS + _JUNK + 1}
-    if not model.config.is_encoder_decoder:
+def _distances(model: tf.PreTrainedModel, call: Target, rows: int) -> tuple[float, float, float]:
+    """How far logits move: in a wide pass, when only later tokens of that pass change, and after a rewind."""
+    vocab = min(model.config.get_text_config(decoder=True).vocab_size, _TOKENS)
+    ids = torch.arange(rows * _LENGTH, device=compat.input_device(model)).view(rows, -1)
+    ids = (7 * ids + 11) % vocab
+    text, junk = ids.split([_PROMPT + _STEPS, _JUNK], 1)
+
+    plain = _after_prompt(model, call, text[:, :_PROMPT])
+    steps = torch.cat([plain.score(text[:, : _PROMPT + step + 1]).logits for step in range(_STEPS)], 1)
+
+    target = _after_prompt(model, call, text[:, :_PROMPT])
+    wide = target.score(ids).logits[:, :_STEPS]
+    target.keep(_PROMPT)
+    other_tail = target.score(torch.cat([text, (junk + vocab // 2) % vocab], 1)).logits[:, :_STEPS]
+    target.keep(text.shape[1] - 1)
+    rewound = target.score(text).logits
+    pairs = (wide, steps), (other_tail, wide), (rewound, steps[:, -1:])
+    first, second, third = (distance(actual.float(), expected.float()) for actual, expected in pairs)
+    return first, second, third
+
+
+def _after_prompt(model: tf.PreTrainedModel, call: Target, ids: Tensor) -> Target:
+    """A target that has read `ids` the way that `call` read its prompt: same padding, same kind of cache."""
+    kwargs = call.kwargs
+    settings: dict[str, Any] = {"use_cache": kwargs.get("use_cache", True), "disable_compile": True}
+    if (cache := _cache_like(call)) is not None:
+        both_sides = isinstance(call.cache, tf.EncoderDecoderCache)
+        settings[compat.CACHE_KEYWORD] = tf.EncoderDecoderCache(cache, tf.DynamicCache()) if both_sides else cache
+    if (padding := _padding(call)) is not None or not model.config.is_encoder_decoder:
         mask = torch.ones_like(ids)
-        mask[1:, 0] = 0
-        return compat.prepared(model, ids, attention_mask=mask, **settings)
-    # The call's first row serves for all, so that the encoder does not run again.
-    encoded, rows = call_kwargs["encoder_outputs"], [0] * len(ids)
-    encoded = type(encoded)(**{name: value[rows] for name, value in encoded.items() if isinstance(value, Tensor)})
-    if call_kwargs.get("attention_mask") is not None:
-        settings["attention_mask"] = call_kwargs["attention_mask"][rows]
-    settings |= {"decoder_input_ids": ids, "decoder_start_token_id": int(ids[0, 0])}
-    return compat.prepared(model, None, encoder_outputs=encoded, **settings)
+        mask[-1, 0] = not padding
+        settings[compat.mask_name(model)] = mask
+    if model.config.is_encoder_decoder:
+        # The call's first row serves for all, so that the encoder does not run again.
+        encoded, first = kwargs["encoder_outputs"], [0] * len(ids)
+        parts = {name: value[first] for name, value in encoded.items() if isinstance(value, Tensor)}
+        settings |= {"encoder_outputs": type(encoded)(**parts)}
+        settings |= {"decoder_input_ids": ids, "decoder_start_token_id": int(ids[0, 0])}
+        if kwargs.get("attention_mask") is not None:
+            settings["attention_mask"] = kwargs["attention_mask"][first]
+    prompt = None if model.config.is_encoder_decoder else ids
+    config, kwargs = compat.prepared(model, prompt, max_length=_LENGTH + 1, **settings)
+    target = Target(model, config, kwargs, longest=_STEPS + _JUNK)
+    target.read(ids)
+    return target
+
+
+def _cache_like(call: Target) -> Any:
+    """An empty, short cache of the call's kind. None leaves it to `generate`, for a model with a kind of its own."""
+    cache = caches.decoder_side(call.cache)
+    config = call.model.config.get_text_config(decoder=True)
+    if not isinstance(cache, tf.Cache) or not compat.takes_standard_cache(call.model):
+        return None
+    if getattr(compat.adapter_config(call.model), "is_prompt_learning", False):
+        return None  # PEFT fills its own with the virtual tokens
+    if caches.capacity(cache):
+        return tf.StaticCache(config, max_cache_len=_LENGTH + 1)
+    return tf.DynamicCache() if caches.kinds(cache) == {tf.DynamicLayer} else tf.DynamicCache(config=config)
+
+
+def _padding(target: Target) -> bool | None:
+    """Whether the call's mask hides any column; None if it has no mask."""
+    mask = target.kwargs.get(compat.mask_name(target.model))
+    return not mask.all() if isinstance(mask, Tensor) else None
 
 
 def _tolerance(model: tf.PreTrainedModel) -> float:
-    rounded = torch.is_autocast_enabled(compat.input_device(model).type)
-    rounded = rounded or torch.get_float32_matmul_precision() != "highest"
-    return _COARSE_TOLERANCE if rounded else _TOLERANCE.get(model.dtype, _COARSE_TOLERANCE)
+    return _COARSE if compat.rounds_float32(compat.input_device(model)) else _TOLERANCE.get(model.dtype, _COARSE)
 
 
 @contextlib.contextmanager

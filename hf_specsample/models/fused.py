@@ -1,36 +1,32 @@
-"""The fast path for Llama-family drafts on a CPU."""
+"""A Llama-family draft on a CPU, as one kernel call a pass. An approximate draft costs acceptance, never exactness."""
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..kernels.draft import fused_draft
-from ..sampling.vocabulary import embeddable
-from .draft import DraftInputs, Runner
+from .base import Model, Scored
 
 
-def fused_runner(draft: nn.Module, previous: Runner | None) -> "FusedRunner | None":
-    """A runner over the draft's current weights (`previous`, if it is one), or None if the draft does not suit."""
-    weights = fused_draft(draft)
-    if isinstance(previous, FusedRunner) and previous.weights is weights:
-        return previous
-    return None if weights is None else FusedRunner(weights)
+class FusedModel(Model):
+    def __init__(self, text: Any, mask: Tensor | None) -> None:
+        """`text` is the kernels' cache over an int8 copy of the draft, and `mask` is that of the prompt."""
+        self._text = text
+        self._mask = mask
 
+    @property
+    def length(self) -> int:
+        return self._text.length
 
-class FusedRunner:
-    def __init__(self, weights: Any) -> None:
-        self.weights = weights
-        self._text = weights.text()
-        self._mask: Tensor | None = None
+    @property
+    def cache(self) -> Any:
+        return self._text
 
-    def open(self, ids: Tensor, inputs: DraftInputs, known: int) -> Tensor:
-        self._text.keep(known)
-        self._mask = inputs.mask
-        return self.logits(ids)
+    def read(self, ids: Tensor) -> Scored:
+        return self.score(ids)
 
-    def logits(self, ids: Tensor) -> Tensor:
-        return self._text.read(embeddable(ids, self.weights.embedding_rows), self._mask)
+    def score(self, ids: Tensor) -> Scored:
+        start = self.length
+        return Scored(start, ids.shape[1], self._text.read(ids, self._mask)[:, None])
 
-    def rewind(self, length: int) -> bool:
+    def keep(self, length: int) -> None:
         self._text.keep(length)
-        return True

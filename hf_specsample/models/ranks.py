@@ -16,7 +16,7 @@ class Ranks:
     """For a model that is not sharded, as under data parallelism, every method returns what it is given."""
 
     def __init__(self, model: tf.PreTrainedModel | None = None) -> None:
-        self._group = None if model is None else _group_of(model)
+        self._group = None if model is None else compat.sharing_group(model)
         self._device = None if model is None or self._group is None else model.device
 
     @property
@@ -41,12 +41,3 @@ class Ranks:
         box = [value]
         dist.broadcast_object_list(box, dist.get_global_rank(self._group, 0), self._group, self._device)
         return box[0]
-
-
-def _group_of(model: tf.PreTrainedModel) -> "dist.ProcessGroup | None":
-    mesh = compat.device_mesh(model)
-    if mesh is None:
-        return None
-    if "tp" in (mesh.mesh_dim_names or ()):
-        mesh = mesh["tp"]
-    return mesh.get_group() if mesh.ndim == 1 and mesh.size() > 1 else None

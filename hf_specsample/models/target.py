@@ -1,106 +1,98 @@
-"""The target behind `score` and `rewind`."""
+"""The target: it scores a whole draft in one pass, and its cache is the user's."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import transformers as tf
 from torch import Tensor
 
-from . import caches
-from .limits import Limits
-from .stepper import Stepper
+from .. import compat
+from . import caches, limits
+from .base import Scored
+from .modules import ModuleModel
 
 
-@dataclass
-class Block:
-    """One pass of the target."""
+class Target(ModuleModel):
+    """A pass over one column is plain `generate`'s own step, and leaves the cache as that would."""
 
-    logits: list[Tensor]  # K + 1 of [batch, vocab], float32
-    width: int  # how many of them may be used
-    poisoned: Tensor  # [], whether any is NaN
-    outputs: Any
-    encoder_decoder: bool
-
-    def layers(self, name: str, place: int) -> Any:
-        """The hidden states or attentions that a pass over the token at `place` alone would have returned."""
-        own = f"decoder_{name}" if self.encoder_decoder and name != "cross_attentions" else name
-        layers, later = getattr(self.outputs, own), self.width - 1 - place
-        if self.width == 1 or layers is None:
-            return layers
-
-        def cut(layer: Tensor) -> Tensor:
-            keys = layer.shape[-1] - (later if name == "attentions" else 0)
-            return layer[..., place : place + 1, :keys].clone()
-
-        return tuple(None if layer is None else cut(layer) for layer in layers)
-
-
-class Target:
     def __init__(
         self, model: tf.PreTrainedModel, config: tf.GenerationConfig, kwargs: dict[str, Any], longest: int
     ) -> None:
-        """It scores one token a pass, leaving the cache alone, until `allow_blocks` of up to `longest` + 1."""
-        self.stepper = Stepper(model, config, kwargs, depth=longest + 1)
-        self._model, self._config, self._longest = model, config, longest
-        self._limits: Limits | None = None
-        self._recording: caches.Recording | None = None
-        self._before: int | None = None  # the length before a pass that has yet to be rewound
+        """All but `longest`, the most tokens in a draft, is as stock `generate` has prepared it."""
+        super().__init__(model, config, kwargs, longest + 1)
+        self.prompt_kwargs = dict(kwargs)
+        self.longest = longest
+        self.taps: Sequence[int] = ()
+        self.check: Callable[[Target], str | None] = lambda _: None  # runs when the first draft is due
+        self.fallback: str | None = None  # why no more drafts may be scored
+        self._limit: limits.Limit | None = None
+        self._stop_recording: caches.Undo | None = None  # set while the cache holds a whole pass over a draft
 
-    def prefill(self, ids: Tensor) -> Block:
-        return self._block(self.stepper.prefill(ids), 1, ids)
-
-    def allow_blocks(self, max_length: int | None) -> None:
-        self._limits = Limits(self._model, self.stepper, max_length)
+    def read(self, ids: Tensor) -> Scored:
+        """Exactly as plain `generate` reads the prompt, in chunks if the call says so."""
+        if self.taps:
+            self._trail[-1]["output_hidden_states"] = True
+        chunks: list[dict[int, Tensor]] = []
+        watch = (lambda outputs: chunks.append(self._tapped(outputs))) if self.taps else None
+        self._length = compat.cached_columns(self.model, self.config, self._trail[-1], ids)
+        outputs = compat.prefill(self.model, ids, self.config, self._trail[-1], watch)
+        states = {tap: torch.cat([chunk[tap] for chunk in chunks], 1) for tap in self.taps}
+        return self._note(ids, outputs, 1)._replace(states=states)
 
     def room(self, length: int) -> int:
         """How many draft tokens may follow `length` committed ones."""
-        return self._limits.room(length) if self._limits else 0
+        if not self.longest or self.fallback:
+            return 0
+        is_first = self._limit is None
+        self._limit = self._limit or limits.limit_of(self)
+        room, self.fallback = self._limit(self, length)
+        # The limit goes first: the self-check's short text would reset a dynamic RoPE that the prompt has stretched.
+        if is_first and not self.fallback:
+            self.fallback = self.check(self)
+        return 0 if self.fallback else min(room, self.longest)
 
-    def obstacle(self, length: int) -> str | None:
-        return self._limits.obstacle(length) if self._limits else None
+    def score(self, ids: Tensor) -> Scored:
+        width = ids.shape[1] - self._length
+        inputs = self._inputs(ids, width)
+        cache = self.cache
+        if width > 1 or caches.is_plain(cache):
+            self._saved = self._length, caches.snapshot(cache)
+        stop_recording = caches.record(cache, width) if width > 1 else None
+        scored = self._note(ids, self._forward(**inputs, return_dict=True), width)
+        if scored.logits.shape[1] != width:
+            raise RuntimeError(f"the target returned logits for {scored.logits.shape[1]} of {width} tokens")
+        self._stop_recording = stop_recording
+        if width == 1:
+            self._saved = None
+        spoilt = scored.logits.amax().isnan() if width > 1 else None
+        return scored._replace(states=self._tapped(scored.outputs, width), spoilt=spoilt)
 
-    def score(self, ids: Tensor) -> Block:
-        """The logits after the last committed token and after each drafted one."""
-        before, cache = self.stepper.length, self.stepper.cache
-        if self._limits and cache is not None and not (self._recording and self._recording.cache is cache):
-            self._recording = caches.Recording(cache, self._longest + 1)
-        outputs = self.stepper.step(ids, ids.shape[1] - before)
-        self._before = before
-        return self._block(outputs, ids.shape[1] - before, ids)
-
-    def score_up_to_nan(self, ids: Tensor) -> Block:
+    def score_up_to_nan(self, ids: Tensor, spoilt: Scored) -> Scored:
         """Score `ids` again, leaving out draft tokens from the end until the logits are numbers."""
-        before = self._before
-        assert before is not None
-        for end in range(ids.shape[1] - 1, before, -1):
-            self.rewind(before)
-            caches.scrub(self.stepper.cache)
-            block = self.score(ids[:, :end])
-            if not block.poisoned:
-                break
-        block.logits += [torch.zeros_like(block.logits[0]) for _ in range(ids.shape[1] - end)]
-        return block
+        self.fallback = "the target's logits held NaN"
+        scored = spoilt
+        while scored.spoilt:
+            self.keep(scored.start)
+            caches.scrub(self.cache)
+            scored = self.score(ids[:, : scored.end - 1])
+        return scored
 
-    def rewind(self, length: int) -> None:
-        """Keep the first `length` tokens. Call it once after each pass, even if all stay: some caches trim then."""
-        if self._recording and self._recording.cache is self.stepper.cache:
-            caches.crop(self._recording.cache, self.stepper.length - length)
-        self.stepper.rewind(length)
-        self._before = None
+    def keep(self, length: int) -> None:
+        if self._saved is None:
+            return
+        start, restore = self._saved
+        stop_recording, self._stop_recording = self._stop_recording, None
+        if stop_recording and length > start:
+            caches.crop(self.cache, self._length - length)
+            stop_recording()
+            self._shorten(length)
+        else:
+            # An exception may have left the layers at different lengths, and Mamba cannot crop a whole pass.
+            restore()
+            self._shorten(start)
+        self._saved = None
 
-    def close(self, length: int) -> None:
-        """Leave the cache as plain `generate` would, with no draft token in it, even after an exception."""
-        if self._before is not None:
-            self.rewind(length)
-        if self._recording:
-            self._recording.stop()
-
-    def _block(self, outputs: Any, width: int, ids: Tensor) -> Block:
-        logits = outputs.logits[:, -width:]
-        if logits.shape[1] != width:
-            raise RuntimeError(f"the target returned logits for {logits.shape[1]} of {width} tokens")
-        columns = [column.to(copy=True, dtype=torch.float32, device=ids.device) for column in logits.unbind(1)]
-        poisoned = torch.stack([column.amax() for column in columns]).isnan().any()
-        recorded = self._config.output_attentions or self._config.output_hidden_states
-        return Block(columns, width, poisoned, outputs if recorded else None, self._model.config.is_encoder_decoder)
+    def _tapped(self, outputs: Any, width: int = 0) -> dict[int, Tensor]:
+        name = "decoder_hidden_states" if self.model.config.is_encoder_decoder else "hidden_states"
+        return {tap: outputs[name][tap][:, -width:] for tap in self.taps}

@@ -1,5 +1,6 @@
 """Taking the speculative arguments out of a call to `generate`."""
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Callable
@@ -9,10 +10,11 @@ import torch
 import transformers as tf
 
 from .. import compat
-from ..config import SpeculativeConfig, as_config, is_count
+from ..config import MOST_DRAFT_TOKENS, SpeculativeConfig, as_config, is_count, is_length, rule_of, uses_lookup
 from ..decoding.request import Request
 from ..drafters.early_exit import layer_count
-from ..drafters.other_tokenizer import same_tokens
+from ..notices import warn_once
+from ..text.tokenizers import same_tokens
 
 _TRIGGERS = ("assistant_model", "speculative_config", "prompt_lookup_num_tokens", "assistant_early_exit")
 _MOST_PADDING = 1024  # tokens
@@ -44,6 +46,10 @@ class Call:
         """Read a setting, and keep it from stock `generate` wherever it was set."""
         value = self.setting(name)
         self.kwargs.pop(name, None)
+        # transformers deprecates settings that are passed beside a generation config.
+        if getattr(given := self.kwargs.get("generation_config"), name, None) is not None:
+            self.kwargs["generation_config"] = copy.copy(given)
+            setattr(self.kwargs["generation_config"], name, None)
         if self.setting(name) is not None:
             self.kwargs[name] = None
         return value
@@ -60,16 +66,23 @@ def take_request(call: Call) -> Request:
         if not (is_count(early_exit) and 0 < early_exit <= layer_count(call.base)):
             layers = layer_count(call.base)
             raise ValueError(f"assistant_early_exit must be a number of layers from 1 to {layers}, not {early_exit!r}")
-    request = Request(call.base, _take_config(call), draft, early_exit and int(early_exit))
+    has_draft = draft is not None or early_exit is not None
+    request = Request(call.base, _take_config(call, has_draft), draft, early_exit and int(early_exit))
+    if early_exit is not None and early_exit <= (first := compat.first_attention_layer(call.base)):
+        request.early_exit = None
+        request.fall_back(f"an early exit needs an attention layer; set assistant_early_exit to {first + 1} or more")
+        if not uses_lookup(request.config):
+            request.config = dataclasses.replace(request.config, draft_length=0)
     tokenizer, draft_tokenizer = call.kwargs.get("tokenizer"), call.kwargs.pop("assistant_tokenizer", None)
     if draft is not None and draft_tokenizer is not None:
         if tokenizer is None:
             raise ValueError("assistant_tokenizer needs the target's tokenizer too: pass tokenizer=")
         request.tokenizers = None if same_tokens(tokenizer, draft_tokenizer) else (tokenizer, draft_tokenizer)
     elif draft is not None and abs(_vocabulary_size(draft) - _vocabulary_size(call.base)) > _MOST_PADDING:
-        request.warn_once(
+        warn_once(
+            call.base,
             "The draft's vocabulary is far from the target's in size. If its tokenizer differs, little will be "
-            "accepted unless you pass tokenizer= and assistant_tokenizer=."
+            "accepted unless you pass tokenizer= and assistant_tokenizer=.",
         )
     names = ("inputs", call.base.main_input_name)
     request.prompt = next((value for value in (*call.args, *map(call.kwargs.get, names)) if value is not None), None)
@@ -77,21 +90,34 @@ def take_request(call: Call) -> Request:
     return request
 
 
-def _take_config(call: Call) -> SpeculativeConfig:
+def _take_config(call: Call, has_draft: bool) -> SpeculativeConfig:
     config = as_config(call.take("speculative_config"))
-    # Every generation config holds a default for this, so only the call's own counts.
+    # A model's saved value is meant for when that model is the draft, so only the call's own counts.
     name, length = "num_assistant_tokens", call.kwargs.pop("num_assistant_tokens", None)
     if (copied := call.take("prompt_lookup_num_tokens")) is not None:
         if config.lookup is False:
             raise ValueError("prompt_lookup_num_tokens asks for lookup, which speculative_config switches off")
         config, name, length = dataclasses.replace(config, lookup=True), "prompt_lookup_num_tokens", copied
     if length is not None:
-        if not is_count(length):
-            raise ValueError(f"{name} must be an integer >= 0, not {length!r}")
+        _require_length(name, length)
         if config.draft_length not in ("auto", length):
             raise ValueError(f"{name}={length} contradicts the draft length of {config.draft_length} given beside it")
         config = dataclasses.replace(config, draft_length=length)
+    elif config.draft_length == "auto" and (length := _length_in(call.kwargs.get("generation_config"))) is not None:
+        _require_length(name, length)
+        # The rule stays that of a tuned length, so that a seed gives the text that it gave when this was ignored.
+        lookup = not has_draft if config.lookup is None else config.lookup
+        config = dataclasses.replace(config, draft_length=length, verification=rule_of(config), lookup=lookup)
     return config
+
+
+def _length_in(config: tf.GenerationConfig | None) -> Any:
+    return None if config is None or compat.holds_global_defaults(config) else config.num_assistant_tokens
+
+
+def _require_length(name: str, length: Any) -> None:
+    if not is_length(length):
+        raise ValueError(f"{name} must be an integer from 0 to {MOST_DRAFT_TOKENS}, not {length!r}")
 
 
 def take_stop_strings(call: Call) -> None:

@@ -1,8 +1,6 @@
 """The one dispatcher behind every entry point."""
 
 import contextlib
-import threading
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,21 +10,19 @@ from torch import Tensor
 
 from .. import compat
 from ..config import as_config
+from ..decoding.decode import decode
 from ..decoding.request import Request
-from ..decoding.session import Session
 from ..kernels.swap import fast_kernels
+from ..memory import lock, memory_of
 from ..sampling.noise import Randomness
 from ..stats import SpeculativeStats
 from . import routing
 from .arguments import Call, take_request, take_stop_strings
 
-_last_stats: "weakref.WeakKeyDictionary[torch.nn.Module, SpeculativeStats]" = weakref.WeakKeyDictionary()
-_borrowing = threading.RLock()
-
 
 def last_stats(model: torch.nn.Module) -> SpeculativeStats | None:
     """The stats of the latest speculative call on `model` to finish, in any thread; None before the first."""
-    return _last_stats.get(compat.base_model(model))
+    return memory_of(compat.base_model(model)).stats
 
 
 def dispatch(model: Any, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -42,7 +38,7 @@ def dispatch(model: Any, stock: Callable[..., Any], args: tuple[Any, ...], kwarg
     finally:
         if streamer is not None:
             streamer.close()
-    _last_stats[call.base] = request.stats
+    memory_of(call.base).stats = request.stats
     if isinstance(output, tf.utils.ModelOutput):
         output.speculative_stats = request.stats
     return output
@@ -59,8 +55,9 @@ def _route(call: Call, stock: Callable[..., Any], streamer: "_Stream | None") ->
         return request, _run_stock(call, stock, request, reason)
     request.streamer = streamer
     take_stop_strings(call)
-    models = [model for model in (call.base, request.draft) if model is not None and request.config.fast_kernels]
-    with fast_kernels(models):
+    # Our kernels would only use up the compile budget of a model that `generate` is about to compile.
+    wants_kernels = request.config.fast_kernels and not compat.compiles_on_cpu(call.setting("compile_config"))
+    with fast_kernels([model for model in (call.base, request.draft) if model is not None and wants_kernels]):
         output = stock(*call.args, **call.kwargs | {"custom_generate": _decoder(request)})
     if not request.stats.rounds:
         request.fall_back(f"{type(call.base).__name__}.generate did not reach the standard decoding loop")
@@ -70,7 +67,7 @@ def _route(call: Call, stock: Callable[..., Any], streamer: "_Stream | None") ->
 def _decoder(request: Request) -> Callable[..., Any]:
     """A plain function, as PEFT and transformers inspect it. Stock `generate` calls it with everything prepared."""
 
-    def decode(
+    def custom_generate(
         model: tf.PreTrainedModel,
         input_ids: Tensor,
         logits_processor: tf.LogitsProcessorList,
@@ -79,13 +76,13 @@ def _decoder(request: Request) -> Callable[..., Any]:
         inputs_tensor: Tensor | None = None,
         **model_kwargs: Any,
     ) -> Any:
-        session = Session(request, model, input_ids, inputs_tensor, generation_config, model_kwargs)
-        output = session.run(logits_processor, stopping_criteria)
+        request.main_input = inputs_tensor
+        output = decode(request, model, input_ids, logits_processor, stopping_criteria, generation_config, model_kwargs)
         if request.streamer is not None:
             request.streamer.end()
         return output
 
-    return decode
+    return custom_generate
 
 
 def _is_ours(custom_generate: Any) -> bool:
@@ -129,7 +126,7 @@ def _seeded(seed: int | None, device: torch.device) -> Iterator[None]:
         yield
         return
     randomness = Randomness()
-    with _borrowing:
+    with lock():  # our other calls must not draw the seeded numbers
         before = randomness.state(device)
         randomness.restore(torch.Generator(device).manual_seed(seed).get_state(), device)
         try:

@@ -1,5 +1,6 @@
 """The ways in: a function, a switch on one model, and a mixin for a class."""
 
+import weakref
 from typing import Any, TypeVar
 
 import torch
@@ -51,20 +52,42 @@ class _Enabled:
     """An instance attribute in place of `generate`. Unlike a closure, it follows its model through pickle and copy."""
 
     def __init__(self, model: torch.nn.Module, previous: Any) -> None:
-        self.model, self.previous = model, previous
+        self.previous = previous
+        self._kind = type(model)
+        state = self._state = vars(model)
+        # The model's state holds this object in turn. That cycle is cut as the model goes, so `del` frees it at once.
+        self._model = weakref.ref(model, lambda _: state.pop("generate", None))
+
+    @property
+    def model(self) -> Any:
+        """Like a bound method, it works after its model's last name has gone, as in `enable(load()).generate()`."""
+        if (model := self._model()) is None:
+            model = object.__new__(self._kind)
+            vars(model).update(self._state)
+        return model
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"model": self.model, "previous": self.previous}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _Enabled.__init__(self, state["model"], state["previous"])
 
     @property
     def __wrapped__(self) -> Any:
         """The `generate` that it stands in for; `inspect.signature` reads this too."""
-        return self.previous or type(self.model).generate.__get__(self.model)  # type: ignore[attr-defined]
+        return self._stock(self.model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return dispatch(self.model, self.__wrapped__, args, kwargs)
+        model = self.model
+        return dispatch(model, self._stock(model), args, kwargs)
+
+    def _stock(self, model: Any) -> Any:
+        return self.previous or type(model).generate.__get__(model)
 
 
 def _parts(model: torch.nn.Module) -> list[torch.nn.Module]:
     """A PEFT wrapper may change the inputs before its base sees them, and pipelines may call either."""
-    parts = dict.fromkeys([getattr(model, "_orig_mod", model), compat.base_model(model)])
+    parts = dict.fromkeys([compat.original(model), compat.base_model(model)])
     return [part for part in parts if hasattr(type(part), "generate")]
 
 

@@ -5,10 +5,6 @@ import transformers as tf
 from .. import compat
 from .arguments import Call
 
-# Their own `generate` prepares inputs and hands its keyword arguments on to the standard one.
-_FORWARDERS = {"whisper", "blip_2", "instructblip", "instructblipvideo", "granite_speech", "granite_speech_plus"}
-_NATIVE_DRAFTS = ("Gemma4Assistant", "Gemma4UnifiedAssistant")
-
 
 def why_untouched(call: Call) -> str | None:
     """Kinds of speculation that belong to transformers, and get the call exactly as it was made."""
@@ -18,8 +14,9 @@ def why_untouched(call: Call) -> str | None:
         return "multi-token prediction is left to transformers"
     if call.setting("speculation_type") == "dflash":
         return "DFlash drafts are left to transformers"
-    if type(call.kwargs.get("assistant_model")).__name__.startswith(_NATIVE_DRAFTS):
-        return "Gemma 4 assistants are left to transformers"
+    if type(call.kwargs.get("assistant_model")).__name__.startswith(compat.GEMMA_ASSISTANTS):
+        bias = ", which samples with a bias: for the target's own distribution, decode greedily or use another draft"
+        return "Gemma 4 assistants are left to transformers" + (bias if call.setting("do_sample") else "")
     if call.setting("assistant_ensemble_weight") is not None:
         return "assistant_ensemble_weight is inexact by design: transformers runs it, and the output changes"
     return None
@@ -28,16 +25,16 @@ def why_untouched(call: Call) -> str | None:
 def why_without_draft(call: Call) -> str | None:
     """Ways of decoding that a draft cannot speed up exactly."""
     if (call.setting("num_beams") or 1) > 1:
-        return "beam search does not use a draft"
+        return "beam search does not use a draft; pass num_beams=1"
     if call.setting("cache_implementation") == "paged":
-        return "a paged cache cannot be rewound"
+        return "a paged cache cannot be rewound; use the default cache"
     if call.setting("token_healing"):
-        return "token healing changes the prompt inside stock generate"
+        return "token healing changes the prompt inside stock generate; pass token_healing=False"
     contrastive = call.setting("penalty_alpha") and not call.setting("do_sample")
     if contrastive or any(call.setting(name) is not None for name in ("dola_layers", "constraints", "force_words_ids")):
-        return "only greedy decoding and sampling use a draft"
+        return "only greedy decoding and sampling use a draft; leave out penalty_alpha, dola_layers and constraints"
     if compat.syncs_gpus(call.base, call.kwargs.get("synced_gpus")):
-        return "synced_gpus needs the same number of passes on every rank"
+        return "synced_gpus needs the same number of passes on every rank; pass synced_gpus=False if you can"
     if compat.is_pipelined(call.base):
         return "the stages of a pipeline each hold only a part of the cache"
     if compat.replaces_sampling_loop(call.base) or _has_own_generate(call.base):
@@ -49,5 +46,5 @@ def _has_own_generate(model: tf.PreTrainedModel) -> bool:
     for kind in type(model).__mro__:
         package = kind.__module__.split(".")
         if "generate" in vars(kind) and package[:2] == ["transformers", "models"]:
-            return package[2] not in _FORWARDERS
+            return package[2] not in compat.FORWARDERS
     return False

@@ -5,6 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..memory import lock
+
+_LEAST_NOISE = torch.finfo(torch.float32).tiny  # Apple GPUs can draw -0.0, and 0 / 0 would win the race
+
 
 class Randomness:
     """Draws from `generator`, or from torch's global generator for the device."""
@@ -13,10 +17,28 @@ class Randomness:
         self._generator = generator
 
     def exponential(self, like: Tensor) -> Tensor:
-        return self._empty(like).exponential_(generator=self._generator).to(like.device)
+        with lock():
+            return self._empty(like).exponential_(generator=self._generator).clamp_(min=_LEAST_NOISE).to(like.device)
 
     def uniform(self, like: Tensor) -> Tensor:
-        return self._empty(like).uniform_(generator=self._generator).to(like.device)
+        with lock():
+            return self._empty(like).uniform_(generator=self._generator).to(like.device)
+
+    def undo_exponential(self, like: Tensor, before: Tensor) -> bool:
+        """Go back to the state `before`, unless more than one draw has been made since.
+
+        Whoever made another, such as plain `generate` in another thread, would see their numbers come again.
+        """
+        replay = torch.Generator(like.device if self._generator is None else self._generator.device)
+        replay.set_state(before)
+        Randomness(replay).exponential(like)
+        expected = replay.get_state().numpy().tobytes()
+        with lock():
+            # Unlike a comparison of tensors, one of bytes does not hand over to another thread.
+            is_latest = self.state(like.device).numpy().tobytes() == expected
+            if is_latest:
+                self.restore(before, like.device)
+        return is_latest
 
     def state(self, device: torch.device) -> Tensor:
         if self._generator is not None or device.type == "cpu":
@@ -37,7 +59,6 @@ class Randomness:
 class _Draw(NamedTuple):
     noise: Tensor  # [batch, vocab]
     before: Tensor  # the generator's state
-    after: Tensor
 
 
 class SharedNoise:
@@ -50,9 +71,9 @@ class SharedNoise:
 
     def at(self, column: int, like: Tensor) -> Tensor:
         while self._first + len(self._ahead) <= column:
-            before = self._randomness.state(like.device)
-            noise = self._randomness.exponential(like)
-            self._ahead.append(_Draw(noise, before, self._randomness.state(like.device)))
+            with lock():
+                before = self._randomness.state(like.device)
+                self._ahead.append(_Draw(self._randomness.exponential(like), before))
         return self._ahead[column - self._first].noise
 
     def resume(self, column: int, like: Tensor) -> None:
@@ -68,9 +89,7 @@ class SharedNoise:
 
     def give_back(self) -> None:
         """Undo the draws for unsettled columns, unless that would replay numbers that someone else has drawn since."""
-        while self._ahead:
-            last = self._ahead.pop()
-            if not torch.equal(self._randomness.state(last.noise.device), last.after):
+        for draw in reversed(self._ahead):
+            if not self._randomness.undo_exponential(draw.noise, draw.before):
                 break
-            self._randomness.restore(last.before, last.noise.device)
         self._ahead.clear()

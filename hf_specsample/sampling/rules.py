@@ -16,7 +16,7 @@ def race(weights: Tensor, noise: Tensor) -> Tensor:
 
 def rejection(tokens: Tensor, draft: Tensor, target: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     """Chen et al. 2023, arXiv 2302.01318, Algorithm 2: keep token x with probability min(1, target(x) / draft(x))."""
-    kept = _leading(uniforms < _ratios(tokens, draft, target))
+    kept = leading(uniforms < _ratios(tokens, draft, target))
     return kept, _residual(draft, target, kept, 1.0)
 
 
@@ -44,10 +44,11 @@ def coupled(tokens: Tensor, choices: Tensor) -> Tensor:
 
     Both models draw with the same noise, or both decode greedily.
     """
-    return _leading(tokens == choices[:, :-1])
+    return leading(tokens == choices[:, :-1])
 
 
-def _leading(passed: Tensor) -> Tensor:
+def leading(passed: Tensor) -> Tensor:
+    """How many of each row pass before the first that does not."""
     return passed.long().cumprod(1).sum(1)
 
 

@@ -85,8 +85,9 @@ def test_reused_random_numbers_are_caught(pair, monkeypatch, rule, method):
 def test_verifying_against_another_distribution_is_caught(pair, monkeypatch):
     honest = Sampler.draw
 
-    def sharpened(self, ids, logits):
-        return honest(self, ids, logits)._replace(probs=(2 * logits).softmax(-1))
+    def sharpened(self, draft, logits):
+        honest(self, draft, logits)
+        draft.probs[-1] = (2 * logits).softmax(-1)
 
     monkeypatch.setattr(Sampler, "draw", sharpened)
     assert p_value(pair[0], sample(pair, "rejection")) < 1e-6

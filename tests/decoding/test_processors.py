@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hf_specsample
-from hf_specsample.decoding.processors import Processors
+from hf_specsample.decoding.processors import apply
 from hf_specsample.sampling.nucleus import outside_nucleus
 
 from .. import toys
@@ -22,7 +22,7 @@ def test_fast_top_p_equals_the_stock_one(seed, top_p, keep, spread, masked):
     scores = scores.bfloat16().float() if seed % 2 else scores  # with and without ties
     scores[:, 40:] -= torch.inf if masked else 0
     warper = tf.TopPLogitsWarper(top_p, min_tokens_to_keep=keep)
-    assert torch.equal(Processors([warper]).for_target(None, scores), warper(None, scores))
+    assert torch.equal(apply([warper], None, scores), warper(None, scores))
 
 
 @pytest.mark.parametrize(("top_p", "kept"), [(0.3, [7]), (0.5, None), (0.7, [7, 8, 9])])
@@ -33,13 +33,13 @@ def test_top_p_sorts_indices_only_when_the_cut_splits_a_tie(monkeypatch, top_p, 
         assert outside_nucleus(scores.log(), top_p, 1) is None
         return
     monkeypatch.delattr(torch, "sort")
-    processed = Processors([tf.TopPLogitsWarper(top_p)]).for_target(None, scores.log())
+    processed = apply([tf.TopPLogitsWarper(top_p)], None, scores.log())
     assert processed[0].isfinite().nonzero()[:, 0].tolist() == kept
 
 
 def test_fast_top_p_passes_nan_on():
     scores, warper = torch.full((1, 5000), torch.nan), tf.TopPLogitsWarper(0.9)
-    assert Processors([warper]).for_target(None, scores).isnan().any()
+    assert apply([warper], None, scores).isnan().any()
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hf_specsample
-from hf_specsample.drafters.base import Proposal
 from hf_specsample.drafters.lookup import LookupDrafter, Matcher
+from hf_specsample.drafters.rows import Rows
+from hf_specsample.models.base import Scored
 
 from .. import toys
 from ..oracle import GREEDY, assert_same, plain
@@ -29,11 +30,17 @@ def test_the_automaton_agrees_with_a_plain_search(text):
     assert len(matcher._next) <= 2 * len(text)
 
 
-def copied(rows, columns, ahead=None, width=50):
-    start = min(map(len, rows))
-    proposal = Proposal(torch.tensor([row[:start] for row in rows]), start, rows, ahead or [0] * len(rows))
-    tokens, confidence = LookupDrafter(width).preview(proposal, columns)
-    return [row[sure > 0].tolist() for row, sure in zip(tokens, confidence, strict=True)]
+def copied(texts, columns, vocab=50):
+    start, drafter = min(map(len, texts)), LookupDrafter()
+    rows = Rows(torch.tensor([text[:start] for text in texts]), hf_specsample.SpeculativeStats())
+    for row, text in enumerate(texts):
+        rows.decide(row, text[start:], [], 0)
+    drafter.observe(rows, Scored(0, start, torch.zeros(len(texts), 1, vocab)))
+    drafter.propose(rows, draft := rows.draft(columns))
+    return [
+        [token for token, confidence in zip(tokens, draft.confidence, strict=True) if confidence[row] > 0]
+        for row, tokens in enumerate(draft.tokens.tolist())
+    ]
 
 
 def test_it_copies_what_followed_the_longest_match():
@@ -47,7 +54,7 @@ def test_it_stops_at_an_id_that_the_target_cannot_write():
 
 
 def test_a_row_that_is_ahead_continues_from_its_own_end():
-    assert copied([[1, 2, 3, 1], [4, 5, 6, 4, 5]], 3, ahead=[0, 1]) == [[2, 3, 1], [6, 4]]
+    assert copied([[1, 2, 3, 1], [4, 5, 6, 4, 5]], 3) == [[2, 3, 1], [6, 4]]
 
 
 def test_it_needs_no_draft_model_and_keeps_no_text_between_calls():

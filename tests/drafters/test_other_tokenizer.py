@@ -5,10 +5,10 @@ import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from hf_specsample.drafters.other_tokenizer import same_tokens
+from hf_specsample.text.tokenizers import same_tokens
 
 from .. import toys
-from ..oracle import GREEDY, SAMPLED, assert_same
+from ..oracle import CACHE, GREEDY, SAMPLED, assert_same
 
 TEXT = "the kettle sings 🎵 привет мир, 你好世界 🙂🙂 and so it goes on; " * 12
 
@@ -46,21 +46,20 @@ def byte_pairs(size):
 
 def reciter(tokenizer, widths):
     """A model that continues TEXT from wherever the last few bytes that it was fed occur in it."""
-    model, fed = toys.causal_lm(vocab_size=len(tokenizer), max_position_embeddings=4096), []
+    model = toys.causal_lm(vocab_size=len(tokenizer), max_position_embeddings=4096)
     names = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))  # one character for each byte
     script = "".join(tokenizer.tokenize(TEXT))
 
-    def following(end):
+    def following(fed, end):
         last = "".join(names[token] for token in fed[:end])[-9:]
         rest = script.partition(last)[2]
         return [20.0 * len(name) * rest.startswith(name) for name in names]
 
     def recite(_, args, kwargs, output):
-        if len(output.logits) > 1:  # the self-check's batch
-            return
+        fed = vars(output[CACHE]).setdefault("fed", [])
         widths.append(kwargs["input_ids"].shape[1])
         fed[int(kwargs["position_ids"][0, 0]) :] = kwargs["input_ids"][0].tolist()
-        rows = [following(len(fed) - back) for back in reversed(range(output.logits.shape[1]))]
+        rows = [following(fed, len(fed) - back) for back in reversed(range(output.logits.shape[1]))]
         output.logits = torch.tensor([rows])
 
     model.register_forward_hook(recite, with_kwargs=True)

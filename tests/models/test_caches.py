@@ -5,7 +5,7 @@ import torch
 import transformers as tf
 
 import hf_specsample
-from hf_specsample.decoding import drafting
+from hf_specsample.memory import memory_of
 
 from .. import families, toys
 from ..oracle import CACHE, GREEDY, REWINDS_EVERY_CACHE, SAMPLED, assert_same, both_modes, plain, speculative
@@ -86,10 +86,10 @@ def test_the_draft_reads_only_what_is_new_in_each_turn(kind):
         ids = torch.cat([ids, toys.prompts(3)["input_ids"]], 1)
         assert hf_specsample.last_stats(target).acceptance_rate == 1
     assert widths[0] == 40 and max(widths[1:]) < 10
-    before = len(drafting._conversations)
+    assert memory_of(draft).conversations
     del cache
     gc.collect()
-    assert len(drafting._conversations) < before
+    assert not memory_of(draft).conversations
 
 
 def test_the_draft_remembers_turns_that_are_only_in_the_cache():

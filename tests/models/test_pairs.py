@@ -131,7 +131,7 @@ def test_blip_2_drafts_with_its_language_model():
     assert_same(target, toys.perturbed(target, 0), **families.picture(), **SAMPLED)
 
 
-def test_a_vision_draft_says_when_its_context_runs_out():
+def test_a_vision_draft_says_when_its_context_runs_out(survived):
     target, _ = families.llava()
     draft = toys.perturbed(target, 0)
     draft.config.text_config.max_position_embeddings = 16

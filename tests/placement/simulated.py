@@ -36,6 +36,7 @@ class SimulatedCuda(TorchFunctionMode):
         self.waits = []  # the call, and the file and line that made it
         self.events = 0
         monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: _Event(self))
+        monkeypatch.setattr(torch, "Generator", _HostGenerator)
         monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
         monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: torch.get_rng_state())
         monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: torch.set_rng_state(state))
@@ -91,9 +92,14 @@ class SimulatedCuda(TorchFunctionMode):
         source = home(tensor)
         device = source if device is None else _device(device)
         # A blocking copy to the device waits for the work queued before it, just as one from the device does.
-        if source != device and (device == CPU or (source == CPU and not non_blocking)):
+        if source != device and CPU in (source, device) and not non_blocking:
             self.wait("to")
         return _noted(tensor.to(dtype or tensor.dtype, copy=copy or source != device), device)
+
+
+class _HostGenerator(torch.Generator):
+    def __new__(cls, device="cpu"):
+        return super().__new__(cls)
 
 
 class _Event:

@@ -61,6 +61,7 @@ def test_a_tuned_length_adds_at_most_one_wait_for_each_draft_token(cuda):
     target, draft = map(place, toys.pair())
     with priced():
         _, rounds = run(cuda, target, assistant_model=draft, **SAMPLED)
+    rounds = rounds[next(index for index, (_, steps) in enumerate(rounds) if steps) + 1 :]  # once the draft is open
     assert any(steps for _, steps in rounds)
     assert all(1 <= len(waits) <= 1 + steps for waits, steps in rounds), rounds
 

@@ -113,7 +113,7 @@ def test_beam_search_runs_without_the_draft_and_honours_the_seed():
         output = speculative(target, draft, 0, dict(seed=5), fallback="beam search", **beams)
     assert torch.equal(output.sequences, expected)
     assert torch.equal(torch.get_rng_state(), torch.manual_seed(0).get_state())
-    assert str(output.speculative_stats) == "no speculation: beam search does not use a draft"
+    assert str(output.speculative_stats) == "no speculation: beam search does not use a draft; pass num_beams=1"
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,50 @@
+"""A drafter must never be the reason that a call fails."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ..models.base import Scored
+from ..models.devices import download
+from ..notices import survived
+from .base import Drafter
+from .draft import Draft
+from .rows import Rows
+
+
+class Guarded(Drafter):
+    """After its first error, `drafter` is not called again, and `fall_back` is told why."""
+
+    def __init__(self, drafter: Drafter, fall_back: Callable[[str], None]) -> None:
+        self.name = drafter.name
+        self.taps = drafter.taps
+        self.is_free = drafter.is_free
+        self.has_failed = False
+        self._drafter = drafter
+        self._fall_back = fall_back
+        self._broken: Tensor | None = None
+
+    def propose(self, rows: Rows, draft: Draft) -> None:
+        """What it drafted before an error stays: to discard a token for what followed from it would bias the text."""
+        self._call(self._drafter.propose, rows, draft)
+        self._broken = None if draft.broken is None else download(draft.broken)
+
+    def observe(self, rows: Rows, scored: Scored) -> None:
+        if self._broken and not self.has_failed:
+            self._fail(f"{self.name}'s logits held NaN or infinity")
+        self._call(self._drafter.observe, rows, scored)
+
+    def backlog(self, rows: Rows) -> float:
+        return self._call(self._drafter.backlog, rows) or 0.0
+
+    def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return None if self.has_failed else method(*arguments)
+        except Exception as error:
+            self._fail(survived(self.name, error))
+            return None
+
+    def _fail(self, reason: str) -> None:
+        self.has_failed = True
+        self._fall_back(reason)

@@ -1,0 +1,53 @@
+"""Views of a model: new module objects over the same weights, so that the user's own are never changed."""
+
+import functools
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from .. import compat
+from ..kernels.swap import own_state
+from ..memory import share_memory
+
+
+def view_of(module: nn.Module, children: Mapping[str, nn.Module | None]) -> Any:
+    """`module` with other `children`. Whatever would still run the original's, such as compiled code, is left out."""
+    view = object.__new__(type(module))
+    state = {name: value for name, value in own_state(module).items() if name not in compat.BOUND_TO_A_MODEL}
+    for name in state.keys() & compat.FORWARD_NAMES:
+        if forward := _rebound(state.pop(name), module, view):
+            state[name] = forward
+    vars(view).update(state)
+    compat.set_children(view, children)
+    return view
+
+
+def in_eval_mode(model: nn.Module) -> nn.Module:
+    """Without dropout, which would spoil a draft's guesses and use up the target's random numbers."""
+    if not any(module.training for module in model.modules()):
+        return model
+    children = compat.children(model)
+    if not children and type(model) in (nn.Linear, nn.Embedding):  # the same in either mode, and may have a kernel
+        return model
+    view = view_of(model, {name: child and in_eval_mode(child) for name, child in children.items()})
+    view.training = False
+    share_memory(model, view)
+    return view
+
+
+def without_hooks(module: nn.Module) -> Any:
+    """As the model's authors wrote it: none of the user's hooks runs, nor a `forward` that they have replaced."""
+    view = view_of(module, {name: child and without_hooks(child) for name, child in compat.children(module).items()})
+    compat.skip_hooks(view)
+    return view
+
+
+def _rebound(forward: Any, module: nn.Module, view: nn.Module) -> Any:
+    """A method of `module` as one of `view`, which is how accelerate attaches its hooks. None for anything else."""
+    if isinstance(forward, types.MethodType) and forward.__self__ is module:
+        return types.MethodType(forward.__func__, view)
+    if isinstance(forward, functools.partial) and len(forward.args) == 1 and forward.args[0] is module:
+        return functools.update_wrapper(functools.partial(forward.func, view, **forward.keywords), forward)
+    return None

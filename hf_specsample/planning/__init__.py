@@ -1,0 +1,1 @@
+"""Which drafter runs in a round, and for how many tokens."""

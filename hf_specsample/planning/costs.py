@@ -1,0 +1,79 @@
+"""What a pass of the target costs, by its width, and what a step of a drafter costs."""
+
+import math
+import statistics
+
+import numpy as np
+
+WIDEST = 32  # columns
+_KNOTS = np.log2([1, 2, 3, 4, 6, 8, 12, 16, 24, WIDEST])
+# Row n - 1 interpolates the knots at width n.
+_WEIGHTS = np.stack([np.interp(np.log2(np.arange(1, WIDEST + 1)), _KNOTS, unit) for unit in np.eye(len(_KNOTS))], 1)
+_DOUBLINGS = np.diff(_KNOTS, prepend=0)  # of the width, from each knot's predecessor
+_IS_FIRST = _DOUBLINGS == 0
+_SUMS = np.tril(np.ones((len(_KNOTS), len(_KNOTS))))  # from the first knot and the rises to all knots
+
+# Hopeful, so that wider passes get tried; one measurement outweighs it.
+_HOPE = _SUMS @ np.array([0.0, 0.03, 0.03, 0.04, 0.08, 0.1, 0.18, 0.16, 0.28, 0.2])
+_FORGETTING = 0.0005  # the share of the way back to that hope, each round
+
+# Variances of log seconds.
+_LEVEL_DOUBT = 9.0  # at first, of all widths together
+_RISE_DOUBT = 0.04  # at first, for each doubling: once apart, and once shared by all
+_LEVEL_DRIFT = 0.03**2  # each round
+_RISE_DRIFT = 0.005**2
+_NOISE = 0.08**2  # of one measurement
+_OWN_DOUBT = np.diag(_LEVEL_DOUBT * _IS_FIRST + _RISE_DOUBT * _DOUBLINGS)
+_PRIOR = _SUMS @ (_OWN_DOUBT + _RISE_DOUBT * np.outer(_DOUBLINGS, _DOUBLINGS)) @ _SUMS.T
+_DRIFT = _SUMS @ np.diag(_LEVEL_DRIFT * _IS_FIRST + _RISE_DRIFT * _DOUBLINGS) @ _SUMS.T
+
+_MOST_SURPRISE = 2.5  # standard deviations
+_SHORTEST = 1e-7  # seconds
+_STEPS_KEPT = 16
+_PAUSE = 2.0  # times the median step
+
+
+class CostCurve:
+    """A Kalman filter on log seconds at a few widths.
+
+    Load and context length move all widths together, so a measurement at one width keeps the others current.
+    With mean m, covariance P, and a measurement y at a width that the knots give as h·m:
+
+        P += drift;   gain = P h / (h·P h + noise);   m += gain (y - h·m);   P -= gain (P h)ᵀ
+    """
+
+    def __init__(self) -> None:
+        self.measured = 0
+        self._mean = _HOPE
+        self._covariance = _PRIOR
+
+    def seconds(self) -> np.ndarray:
+        """Entry k is for a pass with k draft tokens. A wider pass never costs less."""
+        return np.minimum.accumulate(np.exp(_WEIGHTS @ self._mean)[::-1])[::-1]
+
+    def observe(self, width: int, seconds: float) -> None:
+        weights = _WEIGHTS[width - 1]
+        value = math.log(max(seconds, _SHORTEST))
+        mean = self._mean if self.measured else self._mean + value - weights @ self._mean
+        # Hope returns, or a width that was slow once would never be tried again.
+        mean = mean + _FORGETTING * (mean[0] + _HOPE - mean)
+        covariance = self._covariance + _DRIFT
+        spread = covariance @ weights
+        variance = weights @ spread + _NOISE
+        # A pause or a compilation can only make a pass slower, and says little about the next.
+        surprise = min(value - weights @ mean, _MOST_SURPRISE * math.sqrt(variance))
+        self._mean = mean + spread / variance * surprise
+        self._covariance = covariance - np.outer(spread, spread) / variance
+        self.measured += 1
+
+
+def latest_steps(earlier: list[float], new: list[float]) -> list[float]:
+    return (earlier + new)[-_STEPS_KEPT:]
+
+
+def step_seconds(steps: list[float]) -> float:
+    """A mean that shrugs off pauses and cold starts. 0 before the first step, so that a drafter gets tried."""
+    if not steps:
+        return 0.0
+    longest = _PAUSE * statistics.median_low(steps)
+    return statistics.fmean(min(seconds, longest) for seconds in steps)

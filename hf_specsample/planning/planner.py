@@ -1,0 +1,68 @@
+"""The one interface to a planner, and the fixed length."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from ..drafters.draft import Draft
+from ..drafters.guarded import Guarded
+from ..drafters.rows import Rows
+from ..models.base import Scored
+from ..stats import SpeculativeStats
+from .clock import Clock
+
+Offers = dict[Guarded, Draft]  # the drafts of the free drafters that have one
+
+_SURE = 0.55  # the confidence from which a free draft goes before a model's
+
+
+class Planner:
+    """It drafts as much as there is room for. No choice hangs on the clock, so a seed reproduces under every rule."""
+
+    def __init__(self, drafters: Sequence[Guarded], clock: Clock, stats: SpeculativeStats) -> None:
+        self._drafters = drafters
+        self._clock = clock
+        self._stats = stats
+
+    def draft(self, rows: Rows, room: int) -> Draft:
+        """This round's draft, of at most `room` columns, from the drafter that suits it best."""
+        self._clock.start()
+        working = [drafter for drafter in self._drafters if room and not drafter.has_failed]
+        if not working:
+            return rows.draft(0)
+        offers = {drafter: rows.draft(room) for drafter in working if drafter.is_free}
+        for drafter, offer in offers.items():
+            drafter.propose(rows, offer)
+        self._clock.lap()
+        offers = {drafter: offer for drafter, offer in offers.items() if offer.length}
+        return self._choose(rows, rows.draft(room), offers, [drafter for drafter in working if not drafter.is_free])
+
+    def observe(self, rows: Rows, scored: Scored) -> None:
+        """Follows every pass of the target."""
+        laps, scoring = self._clock.stop()
+        self._stats.draft_seconds += sum(laps)
+        self._stats.target_seconds += scoring
+        self._learn(rows, scored, laps[1:], scoring)
+
+    def _choose(self, rows: Rows, draft: Draft, offers: Offers, costly: list[Guarded]) -> Draft:
+        """One of the `offers`, or the empty `draft`, which one of the `costly` drafters may fill."""
+        for offer in offers.values():
+            confidence = confidence_in(offer)
+            firsts = [row[is_open][0] for row, is_open in zip(confidence, offer.open, strict=True) if is_open.any()]
+            if not costly or min(firsts, default=0) >= _SURE:
+                return offer
+        if costly:
+            costly[0].propose(rows, draft)
+            self._clock.lap()
+        return draft
+
+    def _learn(self, rows: Rows, scored: Scored, steps: list[float], scoring: float) -> None:
+        """A fixed length has nothing to learn from the seconds of a round's `steps` and its `scoring`."""
+
+
+def confidence_in(draft: Draft) -> np.ndarray:
+    """[batch, room], with 0 past the draft's end."""
+    confidence = np.zeros(draft.open.shape)
+    confidence[:, : draft.length] = torch.stack(draft.confidence, 1).tolist()
+    return confidence

@@ -1,0 +1,57 @@
+"""A logits processor that measures how well a draft matches the target."""
+
+import torch
+import transformers as tf
+from torch import Tensor
+
+from .. import compat
+from ..decoding.processors import apply, is_stateless
+from ..drafters.model import ModelDrafter
+from ..drafters.rows import Rows
+from ..models.base import Scored
+from ..models.views import in_eval_mode
+from ..notices import warn_once
+from ..sampling.vocabulary import align
+from ..stats import SpeculativeStats
+from .sampler import SpeculativeSampler
+
+
+class SpeculativeLogitsProcessor(tf.LogitsProcessor):
+    """Applies the accept-or-resample step to each token of an ordinary `generate`, and counts the outcomes in `stats`.
+
+    It measures how well `draft` matches the target and cannot speed anything up: the target still runs once a token.
+    transformers calls it before temperature, top-k and top-p, so put those in `sampler`. It returns one-hot scores,
+    which makes the sampler's choice final whatever `generate` is told. Use it with prompts that are not padded.
+    """
+
+    def __init__(self, draft: torch.nn.Module, sampler: SpeculativeSampler | None = None) -> None:
+        if compat.base_model(draft).config.is_encoder_decoder:
+            raise ValueError("the draft must be decoder-only, because a logits processor never sees an encoder's input")
+        self._draft = draft
+        self._sampler = (sampler or SpeculativeSampler())._sampler
+        self._reader: ModelDrafter | None = None
+        self._seen: Tensor | None = None
+        self.stats = SpeculativeStats(accepted_by_position=[0], verification=self._sampler.rule)
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if self._reader is None or self._seen is None or not torch.equal(input_ids[:, :-1], self._seen):
+            self._reader = ModelDrafter(in_eval_mode(self._draft), depth=1, fuse=False)
+        self._seen = input_ids
+        with torch.no_grad():
+            logits = align(self._reader.logits(input_ids).to(scores.device, torch.float32), scores.shape[1])
+        rows = Rows(input_ids, self.stats)
+        draft = rows.draft(1)
+        self._sampler.noise.advance(rows.length)
+        self._sampler.draw(draft, self._shaped_as_scores(input_ids, logits))
+        rows.count_round(draft)
+        list(self._sampler.verify(rows, draft, Scored(rows.length - 1, rows.length, scores[:, None])))
+        return torch.full_like(scores, -torch.inf).scatter_(1, rows.ids[:, -1:], 0.0)
+
+    def _shaped_as_scores(self, ids: Tensor, logits: Tensor) -> Tensor:
+        """Penalties and bans, saved with the model or set in the call, have already shaped the target's scores."""
+        earlier = compat.earlier_processors(self)
+        for processor in earlier:
+            if not is_stateless(processor):
+                name = type(processor).__name__
+                warn_once(self._draft, f"{name} may keep state, so the draft cannot see it, and is rated too low.")
+        return apply(filter(is_stateless, earlier), ids, logits)
