@@ -1,12 +1,14 @@
 """The options of a speculative call."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import Field, dataclass, fields
 from numbers import Integral
 from typing import Any, Literal, get_args
 
 Rule = Literal["rejection", "block", "coupled"]
 RULES: tuple[Rule, ...] = get_args(Rule)
+OWN_DRAFTS = ("self", "mtp")  # these come from the target; any other string is a Hub name or a folder
 MOST_DRAFT_TOKENS = 256  # a round drafts them all, and holds a distribution for each, even if the first is rejected
 
 
@@ -28,6 +30,8 @@ class SpeculativeConfig:
         lookup: Also draft by copying from the context. None means on at a tuned length and off at a fixed one.
         fast_kernels: False leaves every matrix product to PyTorch.
         seed: Sample from a private generator with this seed rather than from torch's global one.
+        draft: "self" for a 4-bit copy of the target, "mtp" for its own prediction layers, or the Hub name or folder of
+            a draft, which is loaded once for a target. A call's `assistant_model` goes before it.
     """
 
     draft_length: int | Literal["auto"] = "auto"
@@ -35,8 +39,12 @@ class SpeculativeConfig:
     lookup: bool | None = None
     fast_kernels: bool = True
     seed: int | None = None
+    draft: str | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.draft, os.PathLike):
+            object.__setattr__(self, "draft", os.path.abspath(self.draft))
+        is_named = isinstance(self.draft, str) and self.draft != ""
         lengths = f'"auto" or an integer from 0 to {MOST_DRAFT_TOKENS}'
         checks = {
             "draft_length": (self.draft_length == "auto" or is_length(self.draft_length), lengths),
@@ -44,12 +52,33 @@ class SpeculativeConfig:
             "lookup": (isinstance(self.lookup, bool | None), "True, False or None"),
             "fast_kernels": (isinstance(self.fast_kernels, bool), "True or False"),
             "seed": (self.seed is None or (is_count(self.seed) and self.seed < 2**64), "None or from 0 to 2**64 - 1"),
+            "draft": (self.draft is None or is_named, 'None, "self", "mtp", a Hub name or a folder'),
         }
         for name, (valid, expected) in checks.items():
+            value = getattr(self, name)
             if not valid:
-                raise ValueError(f"{name} must be {expected}, not {getattr(self, name)!r}")
-            if is_count(value := getattr(self, name)):
+                shown = f"a {type(value).__name__}: pass it as assistant_model" if callable(value) else repr(value)
+                raise ValueError(f"{name} must be {expected}, not {shown}")
+            if is_count(value):
                 object.__setattr__(self, name, int(value))  # it may be one of NumPy's
+
+
+class _Fields:
+    """Hides an unset `draft` from `dataclasses.asdict`.
+
+    An export made by 0.1.0 turns a config into a dict that way, and refuses any key that it does not know.
+    """
+
+    def __init__(self, every: dict[str, Field[Any]]) -> None:
+        self._every = every
+
+    def __get__(self, config: SpeculativeConfig | None, owner: type) -> dict[str, Field[Any]]:
+        if config is None or config.draft is not None:
+            return self._every
+        return {name: field for name, field in self._every.items() if name != "draft"}
+
+
+SpeculativeConfig.__dataclass_fields__ = _Fields(SpeculativeConfig.__dataclass_fields__)  # type: ignore[assignment]
 
 
 def as_config(value: SpeculativeConfig | Mapping[str, Any] | None) -> SpeculativeConfig:
@@ -63,6 +92,15 @@ def as_config(value: SpeculativeConfig | Mapping[str, Any] | None) -> Speculativ
     if unknown := [name for name in value if name not in known]:
         raise TypeError(f"speculative_config has no option {unknown[0]!r}; the options are {', '.join(known)}")
     return SpeculativeConfig(**value)
+
+
+def options_in(value: SpeculativeConfig | Mapping[str, Any] | None) -> dict[str, Any]:
+    """The options that `value` sets: a dict's keys, or the fields of a config that are not at their defaults."""
+    config = as_config(value)
+    if isinstance(value, Mapping):
+        return {name: getattr(config, name) for name in value}
+    chosen = [field.name for field in fields(SpeculativeConfig) if getattr(config, field.name) != field.default]
+    return {name: getattr(config, name) for name in chosen}
 
 
 def rule_of(config: SpeculativeConfig) -> Rule:

@@ -15,7 +15,7 @@ from .stats import SpeculativeStats
 
 @dataclass
 class Memory:
-    """Nothing in here may refer to a model, or that model would never be freed."""
+    """Nothing in here may refer to the model that it is kept for, or that model would never be freed."""
 
     stats: SpeculativeStats | None = None  # of the latest call
     warned: set[str] = field(default_factory=set)
@@ -23,6 +23,8 @@ class Memory:
     verdicts: dict[Any, str | None] = field(default_factory=dict)
     # Of a target: measured costs and acceptance, by the draft and then by the kind of call.
     experience: MutableMapping[nn.Module, dict[Any, Any]] = field(default_factory=weakref.WeakKeyDictionary)
+    # Of a target: the drafts that were loaded for it, each with its device, by name.
+    drafts: dict[str, tuple[Any, nn.Module]] = field(default_factory=dict)
     # Of a draft: its side of each conversation, for as long as the target's cache lives.
     conversations: MutableMapping[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
     # What the kernels have made of the model, such as a rounded copy, by name.

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .. import compat
+from ..checkpoints.checkpoint import Checkpoint
 from ..drafters.early_exit import layer_count
-from ..loading.checkpoints import Checkpoint
 from ..loading.pair import CACHE_TOKENS, STRATEGIES, Models, TokenizerMismatch, load_models
 from ..prompts import Example
 from . import values

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .. import atomic, compat
-from ..loading.checkpoints import Checkpoint
+from ..checkpoints.checkpoint import Checkpoint
 from ..prompts import Example
 from .arguments import DraftTrainingArguments
 from .card import model_card

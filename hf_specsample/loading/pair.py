@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import compat, notices
+from ..checkpoints.checkpoint import Checkpoint
 from ..config import is_count
 from ..plugin.entry import enable
 from ..text.tokenizers import same_tokens
 from .budget import Budget, Device, Footprint, label, readable
-from .checkpoints import Checkpoint
 
 CACHE_TOKENS = 2048
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")

@@ -6,15 +6,15 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import transformers as tf
 
 from .. import compat
-from ..config import MOST_DRAFT_TOKENS, SpeculativeConfig, as_config, is_count, is_length, rule_of, uses_lookup
+from ..config import MOST_DRAFT_TOKENS, SpeculativeConfig, is_count, is_length, rule_of, uses_lookup
 from ..decoding.request import Request
 from ..drafters.early_exit import layer_count
 from ..notices import warn_once
 from ..text.tokenizers import same_tokens
+from .attachment import require_draft
 
 _TRIGGERS = ("assistant_model", "speculative_config", "prompt_lookup_num_tokens", "assistant_early_exit")
 _MOST_PADDING = 1024  # tokens
@@ -39,6 +39,10 @@ class Call:
         configs = (self.kwargs.get("generation_config"), self.base.generation_config)
         return next((value for config in configs if (value := getattr(config, name, None)) is not None), None)
 
+    def is_saved(self, name: str) -> bool:
+        """Whether a setting is the model's own. Pipelines pass a copy of the model's generation config."""
+        return name not in self.kwargs and self.setting(name) == getattr(self.base.generation_config, name, None)
+
     def speculates(self) -> bool:
         return any(self.setting(name) is not None for name in _TRIGGERS)
 
@@ -55,19 +59,19 @@ class Call:
         return value
 
 
-def take_request(call: Call) -> Request:
+def take_request(call: Call, config: SpeculativeConfig) -> Request:
     """Raises for bad options, before any work is done."""
     draft, early_exit = call.take("assistant_model"), call.take("assistant_early_exit")
-    if draft is not None and not (isinstance(draft, torch.nn.Module) and hasattr(draft, "generate")):
-        raise TypeError(f"assistant_model must be a model that can generate, not {type(draft).__name__}")
+    if draft is not None:
+        require_draft(draft, "assistant_model")
     if early_exit is not None:
         if draft is not None:
             raise ValueError("give assistant_model or assistant_early_exit, not both")
         if not (is_count(early_exit) and 0 < early_exit <= layer_count(call.base)):
             layers = layer_count(call.base)
             raise ValueError(f"assistant_early_exit must be a number of layers from 1 to {layers}, not {early_exit!r}")
-    has_draft = draft is not None or early_exit is not None
-    request = Request(call.base, _take_config(call, has_draft), draft, early_exit and int(early_exit))
+    has_draft = draft is not None or early_exit is not None or config.draft is not None
+    request = Request(call.base, _take_length(call, config, has_draft), draft, early_exit and int(early_exit))
     if early_exit is not None and early_exit <= (first := compat.first_attention_layer(call.base)):
         request.early_exit = None
         request.fall_back(f"an early exit needs an attention layer; set assistant_early_exit to {first + 1} or more")
@@ -90,8 +94,7 @@ def take_request(call: Call) -> Request:
     return request
 
 
-def _take_config(call: Call, has_draft: bool) -> SpeculativeConfig:
-    config = as_config(call.take("speculative_config"))
+def _take_length(call: Call, config: SpeculativeConfig, has_draft: bool) -> SpeculativeConfig:
     # A model's saved value is meant for when that model is the draft, so only the call's own counts.
     name, length = "num_assistant_tokens", call.kwargs.pop("num_assistant_tokens", None)
     if (copied := call.take("prompt_lookup_num_tokens")) is not None:
@@ -103,7 +106,7 @@ def _take_config(call: Call, has_draft: bool) -> SpeculativeConfig:
         if config.draft_length not in ("auto", length):
             raise ValueError(f"{name}={length} contradicts the draft length of {config.draft_length} given beside it")
         config = dataclasses.replace(config, draft_length=length)
-    elif config.draft_length == "auto" and (length := _length_in(call.kwargs.get("generation_config"))) is not None:
+    elif config.draft_length == "auto" and (length := length_in(call.kwargs.get("generation_config"))) is not None:
         _require_length(name, length)
         # The rule stays that of a tuned length, so that a seed gives the text that it gave when this was ignored.
         lookup = not has_draft if config.lookup is None else config.lookup
@@ -111,7 +114,7 @@ def _take_config(call: Call, has_draft: bool) -> SpeculativeConfig:
     return config
 
 
-def _length_in(config: tf.GenerationConfig | None) -> Any:
+def length_in(config: tf.GenerationConfig | None) -> Any:
     return None if config is None or compat.holds_global_defaults(config) else config.num_assistant_tokens
 
 

@@ -1,6 +1,7 @@
 """The one dispatcher behind every entry point."""
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,7 +10,6 @@ import transformers as tf
 from torch import Tensor
 
 from .. import compat
-from ..config import as_config
 from ..decoding.decode import decode
 from ..decoding.request import Request
 from ..kernels.swap import fast_kernels
@@ -18,6 +18,11 @@ from ..sampling.noise import Randomness
 from ..stats import SpeculativeStats
 from . import routing
 from .arguments import Call, take_request, take_stop_strings
+from .attachment import Attachment
+from .precedence import take_options
+
+# The model whose call is being left to stock `generate`, which may pass through that model's `enable` once more.
+_left_to_stock: contextvars.ContextVar[Any] = contextvars.ContextVar("left_to_stock", default=None)
 
 
 def last_stats(model: torch.nn.Module) -> SpeculativeStats | None:
@@ -25,16 +30,24 @@ def last_stats(model: torch.nn.Module) -> SpeculativeStats | None:
     return memory_of(compat.base_model(model)).stats
 
 
-def dispatch(model: Any, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def dispatch(
+    model: Any,
+    stock: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    attached: Attachment | None = None,
+) -> Any:
     """Run `stock`, the `generate` that `model` would have had, with our loop in place of its own."""
     if isinstance(kwargs.get("custom_generate"), str):
         return stock(*args, **kwargs)  # a repository decodes this call, and may be an export that takes our options
     call = Call(model, stock, args, kwargs)
-    if _is_ours(call.kwargs.get("custom_generate")) or not call.speculates():
+    if attached is None or _left_to_stock.get() is call.base:
+        attached = Attachment()
+    if _is_ours(call.kwargs.get("custom_generate")) or not (attached or call.speculates()):
         return stock(*args, **{name: value for name, value in kwargs.items() if name != "speculative_config"})
     streamer = None if call.kwargs.get("streamer") is None else _Stream(call.kwargs["streamer"])
     try:
-        request, output = _route(call, stock, streamer)
+        request, output = _route(call, stock, streamer, attached)
     finally:
         if streamer is not None:
             streamer.close()
@@ -44,13 +57,18 @@ def dispatch(model: Any, stock: Callable[..., Any], args: tuple[Any, ...], kwarg
     return output
 
 
-def _route(call: Call, stock: Callable[..., Any], streamer: "_Stream | None") -> tuple[Request, Any]:
+def _route(
+    call: Call, stock: Callable[..., Any], streamer: "_Stream | None", attached: Attachment
+) -> tuple[Request, Any]:
     if streamer is not None:
         call.kwargs["streamer"] = streamer
+    config, refusal = take_options(call, attached)
     if reason := routing.why_untouched(call):
-        request = Request(call.base, as_config(call.take("speculative_config")))
+        request = Request(call.base, config)
         return request, _run_stock(call, stock, request, reason)
-    request = take_request(call)
+    request = take_request(call, config)
+    if refusal is not None:
+        request.fall_back(refusal)
     if reason := routing.why_without_draft(call):
         return request, _run_stock(call, stock, request, reason)
     request.streamer = streamer
@@ -115,8 +133,12 @@ class _Stream:
 
 def _run_stock(call: Call, stock: Callable[..., Any], request: Request, reason: str) -> Any:
     request.fall_back(reason)
-    with _seeded(request.config.seed, compat.input_device(call.base)):
-        return stock(*call.args, **call.kwargs)
+    mark = _left_to_stock.set(call.base)
+    try:
+        with _seeded(request.config.seed, compat.input_device(call.base)):
+            return stock(*call.args, **call.kwargs)
+    finally:
+        _left_to_stock.reset(mark)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """The ways in: a function, a switch on one model, and a mixin for a class."""
 
+import os
 import weakref
 from typing import Any, TypeVar
 
@@ -7,6 +8,8 @@ import torch
 import transformers as tf
 
 from .. import compat
+from ..memory import memory_of
+from .attachment import Attachment, attach
 from .dispatch import dispatch
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -14,20 +17,32 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 def generate(model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
     """`model.generate(*args, **kwargs)` with speculative sampling, leaving `model` as it is."""
-    return dispatch(model, _require_generate(model), args, kwargs)
+    return dispatch(model, _require_generate(model), args, kwargs, _attached(model))
 
 
-def enable(model: Model) -> Model:
-    """Make `model.generate(assistant_model=...)` use speculative sampling, until `disable`. Returns `model`."""
+def enable(model: Model, draft: torch.nn.Module | str | os.PathLike[str] | None = None, **options: Any) -> Model:
+    """Make `model.generate` use speculative sampling, until `disable`. Returns `model`.
+
+    With a draft or any option, every call speculates. With neither, only a call that asks for it does.
+    Both replace what an earlier `enable` attached, and a call's own arguments override them one by one.
+
+    Args:
+        draft: A model, "self" for a 4-bit copy of `model`, "mtp" for its prediction layers, or a Hub name or folder.
+        options: Fields of `SpeculativeConfig`.
+    """
     _require_generate(model)
+    base = compat.base_model(model)
+    attached = attach(base, draft, options)
     for part in _parts(model):
         if not isinstance(vars(part).get("generate"), _Enabled):
             vars(part)["generate"] = _Enabled(part, vars(part).get("generate"))
+    vars(base)["generate"].attached = attached
     return model
 
 
 def disable(model: Model) -> Model:
-    """Undo `enable`. Returns `model`."""
+    """Undo `enable`, and free the drafts that were loaded by name. Returns `model`."""
+    memory_of(compat.base_model(model)).drafts.clear()
     for part in _parts(model):
         if isinstance(enabled := vars(part).get("generate"), _Enabled):
             del vars(part)["generate"]
@@ -53,6 +68,7 @@ class _Enabled:
 
     def __init__(self, model: torch.nn.Module, previous: Any) -> None:
         self.previous = previous
+        self.attached = Attachment()  # a wrapper's stays empty, as its base has it
         self._kind = type(model)
         state = self._state = vars(model)
         # The model's state holds this object in turn. That cycle is cut as the model goes, so `del` frees it at once.
@@ -67,10 +83,11 @@ class _Enabled:
         return model
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"model": self.model, "previous": self.previous}
+        return {"model": self.model, "previous": self.previous, "attached": self.attached}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         _Enabled.__init__(self, state["model"], state["previous"])
+        self.attached = state.get("attached", self.attached)  # 0.1.0 pickled none
 
     @property
     def __wrapped__(self) -> Any:
@@ -79,10 +96,15 @@ class _Enabled:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.model
-        return dispatch(model, self._stock(model), args, kwargs)
+        return dispatch(model, self._stock(model), args, kwargs, self.attached or _attached(model))
 
     def _stock(self, model: Any) -> Any:
         return self.previous or type(model).generate.__get__(model)
+
+
+def _attached(model: torch.nn.Module) -> Attachment | None:
+    enabled = vars(compat.base_model(model)).get("generate")
+    return enabled.attached if isinstance(enabled, _Enabled) else None
 
 
 def _parts(model: torch.nn.Module) -> list[torch.nn.Module]:

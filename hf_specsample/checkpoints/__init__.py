@@ -1,0 +1,1 @@
+"""Saved models and adapters, and the drafts that are named by a string."""

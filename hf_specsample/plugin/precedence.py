@@ -1,0 +1,68 @@
+"""Whose options count: first the call's, then those attached by `enable`, then those saved with the model."""
+
+import dataclasses
+from typing import Any
+
+from ..checkpoints.named import named_draft
+from ..config import OWN_DRAFTS, SpeculativeConfig, as_config, options_in
+from . import routing
+from .arguments import Call, length_in
+from .attachment import Attachment
+
+
+def take_options(call: Call, attached: Attachment) -> tuple[SpeculativeConfig, str | None]:
+    """The call's config, and the reason if its draft was refused.
+
+    A draft that is attached or named becomes the call's `assistant_model`. The config's `draft` is then None, so it
+    holds only "self" or "mtp", and only if that is what drafts.
+    """
+    is_argument, is_saved = "speculative_config" in call.kwargs, call.is_saved("speculative_config")
+    given = options_in(call.take("speculative_config"))
+    defaults = _not_overridden(call, attached)
+    if is_saved:
+        given = {name: value for name, value in given.items() if name not in defaults}
+    config = as_config(defaults | given)
+    bare = dataclasses.replace(config, draft=None)
+
+    if call.setting("assistant_model") is not None or routing.why_untouched(call):
+        return bare, None
+    is_asked = is_argument and given.get("draft") is not None
+    if call.setting("assistant_early_exit") is not None:
+        if call.is_saved("assistant_early_exit") and (is_asked or "draft" in defaults):
+            call.kwargs["assistant_early_exit"] = None
+        elif is_asked:
+            raise ValueError("give speculative_config's draft or assistant_early_exit, not both")
+        else:
+            return bare, None
+
+    name, refusal = config.draft, None
+    if not is_argument and given.get("draft") not in (None, *OWN_DRAFTS, defaults.get("draft")):
+        # A generation config may have been downloaded, and its author must not choose what else is.
+        refusal = f"the draft {name!r} is named only by a generation config; to load it, pass that name to enable"
+        name, given = defaults.get("draft"), {}
+    if name in OWN_DRAFTS:
+        return dataclasses.replace(config, draft=name), refusal
+    if name is not None:
+        call.kwargs["assistant_model"] = named_draft(name, call.base)
+    elif attached.draft is not None and "draft" not in given:
+        call.kwargs["assistant_model"] = attached.draft
+    return bare, refusal
+
+
+def _not_overridden(call: Call, attached: Attachment) -> dict[str, Any]:
+    """The attached options, less those that the call sets under transformers' names for them."""
+    options = dict(attached.options)
+    if attached.draft is not None:
+        options["draft"] = None
+    if call.is_saved("prompt_lookup_num_tokens") and options:
+        call.take("prompt_lookup_num_tokens")
+    if call.setting("prompt_lookup_num_tokens") is not None:
+        options.pop("lookup", None)
+        options.pop("draft_length", None)
+    length = length_in(call.kwargs.get("generation_config"))
+    if call.kwargs.get("num_assistant_tokens") is not None or length not in (
+        None,
+        length_in(call.base.generation_config),
+    ):
+        options.pop("draft_length", None)
+    return options
