@@ -13,10 +13,10 @@ import torch
 import transformers as tf
 from accelerate.utils import has_offloaded_params
 from torch import Tensor
-from transformers.activations import SiLUActivation
+from transformers.activations import ACT2FN, SiLUActivation
 from transformers.generation import utils as generation
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, load_state_dict
 from transformers.pytorch_utils import Conv1D
 
 from .memory import lock
@@ -382,6 +382,23 @@ def holds_global_defaults(config: tf.GenerationConfig) -> bool:
     defaults = tf.GenerationConfig._get_default_generation_params()
     names = ("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold")
     return all(getattr(config, name, None) == defaults[name] for name in names)
+
+
+# For trained heads.
+def read_tensors(path: str, device: str) -> dict[str, Tensor]:
+    """From a safetensors file, or a pickle that may hold nothing else."""
+    return load_state_dict(path, map_location=device, weights_only=True)
+
+
+def activation(name: str) -> torch.nn.Module:
+    return ACT2FN[name]
+
+
+def rotary_frequencies(config: tf.PreTrainedConfig) -> tuple[Tensor, float]:
+    """Llama's under the config's RoPE settings, in float32 on the CPU, and the factor on their cosines and sines."""
+    with torch.device("cpu"):
+        rotary = tf.models.llama.modeling_llama.LlamaRotaryEmbedding(config)
+    return rotary.inv_freq.float(), rotary.attention_scaling
 
 
 # For the CPU kernels.

@@ -8,7 +8,7 @@ import hf_specsample
 PACKAGE = Path(hf_specsample.__file__).parent
 # Each part may import only those before it.
 ORDER = ["config", "stats", "memory", "notices", "introspection", "compat", "atomic", "text", "prompts"]
-ORDER += ["sampling", "kernels", "models", "drafters"]
+ORDER += ["sampling", "kernels", "models", "drafters", "heads"]
 ORDER += ["planning", "decoding", "checkpoints", "plugin", "loading", "bench", "distill", "demo", "hub", "cli"]
 
 

@@ -1,0 +1,1 @@
+"""Trained heads: small drafts that read the target's hidden states."""
