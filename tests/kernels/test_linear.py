@@ -34,7 +34,7 @@ def test_a_few_rows_of_any_shape(dtype, form, rows, width, depth, biased):
 @pytest.mark.parametrize("form", ["Linear", "int8"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @any_shape
-@given(st.integers(1, 14) | st.integers(60, 260), st.integers(32, 600), st.integers(1, 9), st.booleans())
+@given(st.integers(1, 14) | st.integers(60, 330), st.integers(32, 600), st.integers(1, 9), st.booleans())
 def test_a_prompt_of_any_shape(dtype, form, rows, width, units, biased):
     assert_agrees_and_rows_are_independent(*operands(rows, width, 64 * units, dtype, form, biased), True)
 

@@ -17,7 +17,6 @@ from .intrinsics import (
     even_part,
     keep_alive,
     parts,
-    prefetch,
     read_byte,
     read_eight_bytes,
     record_at,
@@ -25,7 +24,7 @@ from .intrinsics import (
     write,
 )
 from .jobs import ATTENTION
-from .panels import STEP_BYTES, STRIP, fill_panel, multiply_panel
+from .panels import FETCH_BYTES, STEP_BYTES, STRIP, copy_panel, fill_panel, multiply_panel
 from .vectors import exp, larger, largest_lane, load, spread, store, sum_lanes
 
 SIZE_UNIT, SMALLEST_SIZE = 16, 32  # of a head
@@ -57,7 +56,7 @@ def _attend(address: int) -> None:
     padded_size = parts(value_size, STRIP) * STRIP
     query_stride, sums_stride = 4 * size, 4 * padded_size
     score_stride = (parts(4 * (job.sight.length + STRIP + LANES), LINE) | 1) * LINE  # odd, to spread over cache sets
-    panel_bytes = max(size, padded_size) * STEP_BYTES
+    panel_bytes = size * STEP_BYTES
     scratch, panel = allocate(panel_bytes + block * (query_stride + sums_stride + score_stride))
     queries = panel + panel_bytes
     sums = queries + block * query_stride
@@ -132,13 +131,12 @@ def _keys_seen(sight: Any, row: int, head: int, token: int) -> tuple[int, int, i
 @helper
 def _score(job: Any, queries: Any, keys: tuple[int, int, int], panel: int, scores: tuple[int, int]) -> None:
     address, stride, count = keys
-    key_bytes = job.size * ITEM_BYTES[job.numbers]
     for first in range(0, count, STRIP):
-        for key in range(first + _KEYS_AHEAD, first + _KEYS_AHEAD + STRIP):
-            for offset in range(0, key_bytes, LINE):
-                prefetch(address + key * stride + offset)
-        fill_panel(job.numbers, 0, (address + first * stride, stride, count - first), job.size, panel)
-        multiply_panel(0, queries, (panel, job.size), (scores[0] + 4 * first, scores[1], 0), (0, 0, 0))
+        # Each of the two steps prefetches half of a later strip, so that the memory is never idle.
+        ahead = address + (first + _KEYS_AHEAD) * stride
+        fill_panel(job.numbers, 0, (address + first * stride, stride, count - first), job.size, panel, ahead)
+        second_half = (ahead + STRIP // 2 * stride, FETCH_BYTES, 1)
+        multiply_panel(0, queries, (panel, job.size), (scores[0] + 4 * first, scores[1], 0), second_half)
 
 
 @helper
@@ -169,21 +167,17 @@ def _clear(address: int, count: int) -> None:
 
 
 @helper
-def _mix(job: Any, weights: Any, values: tuple[int, int, int], panels: int, sums: tuple[int, int]) -> None:
-    """Values need no turning: each `STRIP` columns of `STRIP` of them are a panel as they lie."""
+def _mix(job: Any, weights: Any, values: tuple[int, int, int], panel: int, sums: tuple[int, int]) -> None:
+    """Values need no turning: `STRIP` columns of `STRIP` of them are a panel as they lie."""
     address, stride, count = values
-    numbers, size = job.numbers, job.value_size
-    value_bytes = size * ITEM_BYTES[numbers]
+    size, item = job.value_size, ITEM_BYTES[job.numbers]
+    half_panel = STRIP * STRIP * item // 2
     for first in range(0, count, STRIP):
-        for step in range(STRIP):
-            source = address + min(first + step, count - 1) * stride
-            for offset in range(0, value_bytes, LINE):
-                prefetch(source + _KEYS_AHEAD * stride + offset)
-            for column in range(0, size, STRIP):
-                home = panels + (column + step) * STEP_BYTES
-                store(FLOAT32, home, 0, load(numbers, source, column))
-                store(FLOAT32, home, LANES, load(numbers, source, min(column + LANES, size - LANES)))
         inputs = (weights[0] + 4 * first, weights[1], weights[2])
+        ahead = address + (first + _KEYS_AHEAD) * stride
         for column in range(0, size, STRIP):
-            panel = (panels + column * STEP_BYTES, STRIP)
-            multiply_panel(0, inputs, panel, (sums[0] + 4 * column, sums[1], first), (0, 0, 0))
+            steps = (address + first * stride + column * item, stride, count - first)
+            copy_panel(job.numbers, steps, LANES if column + LANES < size else 0, panel, ahead)
+            home = (sums[0] + 4 * column, sums[1], first)
+            multiply_panel(0, inputs, (panel, STRIP), home, (ahead + half_panel, FETCH_BYTES, 1))
+            ahead += 2 * half_panel

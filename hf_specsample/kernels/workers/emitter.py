@@ -17,6 +17,7 @@ ARM = _TRIPLE.startswith(("aarch64", "arm64"))
 CONVERTS_FLOAT16 = ARM or "+f16c" in _FEATURES
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 MULTIPLIES_PAIRS = LANES == 16 and "+avx512bf16" in _FEATURES
+IS_ICE_LAKE = "+avx512vbmi" in _FEATURES and not MULTIPLIES_PAIRS  # or a close relative
 HAS_BFLOAT16_MATRICES = "+amx-bf16" in _FEATURES or (ARM and "+bf16" in _FEATURES)
 REGISTERS = 32 if ARM or LANES == 16 else 16
 LINE = 64  # bytes in a cache line
@@ -65,9 +66,9 @@ class Emitter:
             return self.call("llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, left, right)
         return self.call(f"llvm.fmuladd.v{LANES}f32", FLOATS, left, right, total)
 
-    def prefetch(self, pointer: ir.Value) -> None:
-        """Into the second-level cache. It never faults, so it may run past the end of the weights."""
-        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+    def prefetch(self, pointer: ir.Value, level: int = 2) -> None:
+        """Into that level of the CPU's cache. It never faults, so it may run past the end of the weights."""
+        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(4 - level), I32(1))
 
     def broadcast(self, scalar: ir.Value) -> ir.Value:
         vector = self.builder.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, I32(0))

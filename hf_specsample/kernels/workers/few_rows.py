@@ -19,7 +19,7 @@ from .vectors import spread, store
 
 _BLOCK = 48  # most input rows that share one pass over the weights
 _BLOCK_BYTES = 5 << 17  # of their inputs, which stay in the second-level cache
-_SPAN_BYTES = 2048  # of each input row, that stay in the first-level cache together
+_SPAN_BYTES = 5 << 12  # of a group's inputs, that stay in the first-level cache together
 _SHARE_BYTES = 1 << 18  # of weights, for one ticket
 _SHARES_A_THREAD = 4  # at least, so that threads finish together
 _STRIP_SUMS = 8192  # that stay in the first-level cache together
@@ -31,7 +31,6 @@ def dots_worker(storage: int) -> Any:
     """For weights stored as [width, depth], as `Linear` does. Each matrix has at least `PANEL` lines."""
     item = ITEM_BYTES[storage]
     step_bytes = STEP * (2 if storage == PAIRS else 4)  # of packed inputs
-    span = _SPAN_BYTES // step_bytes
 
     def dots(address: int) -> None:
         job = record_at(PRODUCT, address)
@@ -51,6 +50,7 @@ def dots_worker(storage: int) -> Any:
             first_row = ticket // shares * block
             rows = min(job.rows - first_row, block)
             group = even_part(rows, GROUP)
+            span = even_part(max(steps, 1), _SPAN_BYTES // (group * step_bytes))
             inputs = job.inputs + first_row * depth * input_item
             if first_row != packed_block:  # each group as [steps, rows, STEP]
                 packed_block = first_row

@@ -15,7 +15,7 @@ DEPTH_UNIT = 64  # the depth is a multiple of this, and each matrix has at least
 
 # A ticket is a block of rows by a share of lines, taken a slab of the depth at a time. All three stay in the
 # second-level cache.
-_BLOCK, _SHARE, _SLAB = 216, 512, 256
+_BLOCK, _SHARE, _SLAB = 288, 384, 128
 _SHARES_A_THREAD = 4  # at least, so that threads finish together
 _ROWS_AHEAD = 4
 # A spare cache line after each row keeps the rows of a tile out of one cache set.
@@ -58,7 +58,7 @@ def _many_rows(address: int) -> None:
                 weights = matrix.weight + min(first + strip, last_strip) * stride + start * item
                 next_slab = matrix.weight + first * stride + (start + _SLAB) * item
                 ahead = weights + STRIP * stride if strip + STRIP < lines else next_slab
-                fill_panel(job.storage, pairs, (weights, stride, STRIP), depth, panel)
+                fill_panel(job.storage, pairs, (weights, stride, STRIP), depth, panel, 0)
                 multiply_panel(
                     pairs,
                     (inputs, _INPUT_STRIDE, rows),

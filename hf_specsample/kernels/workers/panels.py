@@ -35,28 +35,37 @@ from .emitter import (
     Emitter,
     constant,
 )
-from .intrinsics import THREE, TWO, even_part, operation
+from .intrinsics import THREE, TWO, even_part, operation, parts, prefetch
 
 _VECTORS = 2
 STRIP = _VECTORS * LANES
 STEP_BYTES = _VECTORS * VECTOR_BYTES
 TILE_ROWS = 12 if REGISTERS == 32 else 6
-_UNROLL = 4  # steps, for each cache line that is prefetched
+UNROLL, FETCH_BYTES = 4, 2 * LINE
+_CHUNKS = tuple(VECTOR_BYTES // item for item in ITEM_BYTES)  # numbers in a vector's bytes
 _MODES = (0, 1) if MULTIPLIES_PAIRS else (0,)  # of `pairs`
 
 
 @helper
-def fill_panel(storage: int, pairs: int, lines: tuple[int, int, int], depth: int, panel: int) -> None:
-    """`lines` is (address, bytes a line, count). The last line is repeated up to `STRIP`. Each fills a vector."""
+def fill_panel(storage: int, pairs: int, lines: tuple[int, int, int], depth: int, panel: int, ahead: int) -> None:
+    """`lines` is (address, bytes a line, count). The last line is repeated up to `STRIP`. Each fills a vector.
+
+    Meanwhile half as many bytes as it reads are prefetched from `ahead`, unless that is 0.
+    """
     address, stride, count = lines
     item = ITEM_BYTES[storage]
-    chunk = VECTOR_BYTES // item
+    chunk = _CHUNKS[storage]
     for vector in range(_VECTORS):
-        first = min(vector * LANES, count - 1)
-        for start in range(0, depth, chunk):
+        first, start = min(vector * LANES, count - 1), 0
+        while start < depth:
             index = min(start, depth - chunk)  # the last chunk overlaps the one before
             home = panel + (index >> pairs) * STEP_BYTES + vector * VECTOR_BYTES
+            if ahead:
+                for _ in range(LANES * VECTOR_BYTES // (2 * LINE)):
+                    prefetch(ahead)
+                    ahead += LINE
             _turn(storage, pairs, (address + first * stride + index * item, stride, count - first), home)
+            start += chunk
 
 
 @helper
@@ -66,17 +75,46 @@ def multiply_panel(
     """Add the product of float32 rows and a panel to float32 sums.
 
     `inputs` is (address, bytes a row, rows), `panel` is (address, steps), and `sums` is (address, bytes a row,
-    whether they have begun). Meanwhile `STRIP` lines are prefetched: `ahead` is (address, bytes a line, bytes of each).
+    whether they have begun). Meanwhile `STRIP` lines are prefetched, `FETCH_BYTES` of one for every `UNROLL` steps:
+    `ahead` is (address, bytes a line, bytes of each).
     """
     address, stride, rows = inputs
     home, home_stride, begun = sums
     ahead_address, ahead_stride, ahead_bytes = ahead
-    height, fetched = even_part(rows, TILE_ROWS), 0
-    for row in range(0, rows, height):
+    height = rows if rows <= TILE_ROWS else even_part(rows, TILE_ROWS)  # a division is slow beside a small tile
+    row = fetched = 0
+    while row < rows:
         tile = (address + row * stride, stride, min(height, rows - row))
         fetch = (ahead_address + fetched, ahead_stride) if fetched < ahead_bytes else (panel[0], 0)
         _add_tile(pairs, tile, panel, (home + row * home_stride, home_stride, begun), fetch)
-        fetched += panel[1] // (_UNROLL * STRIP) * LINE
+        fetched += parts(panel[1], UNROLL * STRIP) * FETCH_BYTES
+        row += height
+
+
+@intrinsic
+def copy_panel(_: Any, storage: Any, steps: Any, second: Any, panel: Any, ahead: Any) -> Any:
+    """A panel of `STRIP` steps that need no turning. `steps` is (address, bytes a step, count); the last is repeated.
+
+    The second vector of a step lies `second` numbers after the first. It prefetches as `fill_panel` does.
+    """
+
+    def body(emit: Emitter, storage: ir.Value, steps: Any, second: ir.Value, panel: ir.Value, ahead: ir.Value) -> None:
+        builder, (address, stride, count) = emit.builder, steps
+
+        def case(known: int) -> None:
+            pointer, item = emit.pointer(address), ITEM_BYTES[known]
+            for step in range(STRIP):
+                if (fetched := step * STRIP * item // 2) % LINE == 0:
+                    emit.prefetch(emit.at(emit.pointer(ahead), fetched))
+                for vector, place in enumerate((pointer, emit.at(pointer, second, item))):
+                    home = emit.at(emit.pointer(panel), step * STEP_BYTES + vector * VECTOR_BYTES)
+                    emit.store(emit.widen(known, place), home)
+                has_next = builder.icmp_signed("<", I64(step + 1), count)
+                pointer = builder.select(has_next, emit.at(pointer, stride), pointer)
+
+        emit.choose(storage, NUMBERS, case)
+
+    return operation(types.void, [types.int64, THREE, types.int64, types.int64, types.int64], body)
 
 
 @intrinsic
@@ -165,14 +203,16 @@ def _emit_tile(emit: Emitter, pairs: int, inputs: Any, panel: Any, sums: Any, ah
         for cell in cells:
             builder.store(emit.load(homes[cell]), registers[cell])
     with cgutils.for_range(builder, steps) as turn:
-        left = emit.opaque(builder.sub(steps, builder.mul(turn.index, I64(_UNROLL))))
+        left = emit.opaque(builder.sub(steps, builder.mul(turn.index, I64(UNROLL))))
         line = emit.at(emit.pointer(ahead[0]), builder.urem(turn.index, I64(STRIP)), ahead[1])
-        emit.prefetch(emit.at(line, builder.udiv(turn.index, I64(STRIP)), LINE))
-        first_step = emit.at(emit.pointer(panel_address), turn.index, _UNROLL * STEP_BYTES)
-        done = builder.mul(turn.index, I64(_UNROLL * 4))
+        fetched = emit.at(line, builder.udiv(turn.index, I64(STRIP)), FETCH_BYTES)
+        for offset in range(0, FETCH_BYTES, LINE):
+            emit.prefetch(emit.at(fetched, offset))
+        first_step = emit.at(emit.pointer(panel_address), turn.index, UNROLL * STEP_BYTES)
+        done = builder.mul(turn.index, I64(UNROLL * 4))
         moved = [emit.pointer(emit.opaque(builder.add(base, done))) for base in bases]
         first_inputs = [emit.at(moved[row // 4], offsets[row % 4]) for row in range(rows)]
-        for step in range(_UNROLL):
+        for step in range(UNROLL):
             places = [emit.at(first_step, step * STEP_BYTES + vector * VECTOR_BYTES) for vector in range(_VECTORS)]
             factors = [emit.load(place, INTS if pairs else FLOATS) for place in places]
             for row in range(rows):

@@ -15,6 +15,7 @@ from .emitter import (
     I64,
     INT8,
     INTS,
+    IS_ICE_LAKE,
     ITEM_BYTES,
     LANES,
     LINE,
@@ -31,11 +32,12 @@ from .vectors import VECTOR
 
 STEP = 32  # weights of one row taken in one iteration
 PANEL = 16  # weight rows that share one pass over the inputs
-# Parts of a panel that are prefetched side by side. One stream does not fill the memory bus, and two fall short
-# on the Intel CPUs that have AVX-512 without bfloat16.
-STREAMS = 4 if LANES == 16 and not MULTIPLIES_PAIRS else 2
-GROUP = 6  # most input rows in a tile
+# Parts of a panel that are prefetched side by side. One stream does not fill most memory buses, nor two Ice Lake's.
+STREAMS = 4 if IS_ICE_LAKE else 2
+# Most input rows in a tile. A taller tile widens each weight less often, and pairs need no widening.
+GROUP = 10 if REGISTERS == 32 and not MULTIPLIES_PAIRS else 6
 DEPTH = 8  # rows of a transposed weight taken at once
+_NEAR = 4 * LINE  # how far ahead a weight row is brought into the first-level cache
 _HIGH_HALF = -(1 << 16)  # of a 32-bit word
 
 
@@ -72,12 +74,12 @@ def _emit_dots(emit: Emitter, storage: int, rows: int, weights: Any, inputs: Any
         for cell in cells:
             builder.store(emit.load(homes[cell]), registers[cell])
         with cgutils.for_range(builder, steps) as step:
-            done = builder.mul(builder.add(builder.mul(tile.index, steps), step.index), I64(lines))
-            for line in range(lines):
-                number = builder.add(done, I64(line))
-                stream = emit.at(emit.pointer(ahead_address), builder.urem(number, I64(STREAMS)), stream_bytes)
-                emit.prefetch(emit.at(stream, builder.udiv(number, I64(STREAMS)), pace))
+            done = builder.add(builder.mul(tile.index, steps), step.index)
+            _prefetch_streams(emit, done, lines, (ahead_address, stream_bytes, pace))
             column = emit.at(first, step.index, STEP * ITEM_BYTES[storage])
+            if storage in NUMBERS:
+                for line in range(height):
+                    emit.prefetch(emit.at(emit.at(column, line, stride), _NEAR), level=1)
             values = emit.at(inputs, step.index, rows * vectors * VECTOR_BYTES)
             for vector in range(vectors):
                 builder.fence("seq_cst", "singlethread")  # or LLVM keeps loads for later, and spills the sums
@@ -90,6 +92,19 @@ def _emit_dots(emit: Emitter, storage: int, rows: int, weights: Any, inputs: Any
                         builder.store(emit.multiply_add(factor, value, builder.load(register)), register)
         for cell in cells:
             emit.store(builder.load(registers[cell]), homes[cell])
+
+
+def _prefetch_streams(emit: Emitter, done: ir.Value, lines: int, ahead: tuple[ir.Value, ir.Value, ir.Value]) -> None:
+    """`lines` cache lines for each step that is `done`, from the streams in turn."""
+    builder, (address, stream_bytes, pace) = emit.builder, ahead
+    for line in range(lines):
+        if lines % STREAMS:
+            number = builder.add(builder.mul(done, I64(lines)), I64(line))
+            stream, place = builder.urem(number, I64(STREAMS)), builder.udiv(number, I64(STREAMS))
+        else:  # the same, in a form that LLVM turns into a moving pointer
+            stream = I64(line % STREAMS)
+            place = builder.add(builder.mul(done, I64(lines // STREAMS)), I64(line // STREAMS))
+        emit.prefetch(emit.at(emit.at(emit.pointer(address), stream, stream_bytes), place, pace))
 
 
 def _weights(emit: Emitter, storage: int, step: ir.Value, vector: int, odd: ir.Value) -> ir.Value:
