@@ -7,6 +7,8 @@ import huggingface_hub
 import pytest
 import torch
 
+from .logs import swallowed_errors
+
 pytest.register_assert_rewrite("tests.oracle")
 
 
@@ -27,16 +29,8 @@ def survived():
 def no_error_is_swallowed(request):
     """A call outlives a broken draft or kernel with the right tokens, so comparing tokens would not show one."""
     expected = "survived" in request.fixturenames
-    records = request.getfixturevalue("survived") if expected else []
-    log, handler = logging.getLogger("hf_specsample"), logging.Handler()
-    handler.addFilter(lambda record: bool(record.exc_info))
-    handler.emit = records.append
-    level = log.level
-    log.setLevel(logging.INFO)
-    log.addHandler(handler)
-    yield
-    log.removeHandler(handler)
-    log.setLevel(level)
+    with swallowed_errors(request.getfixturevalue("survived") if expected else []) as records:
+        yield
     if records and not expected:
         pytest.fail(f"an error was swallowed: {logging.Formatter().format(records[0])}", pytrace=False)
 

@@ -80,7 +80,7 @@ def lora(rank=2, **settings):
     return peft.LoraConfig(r=rank, lora_alpha=1, target_modules="all-linear", init_lora_weights=False, **settings)
 
 
-def adapted(model, config=None, seed=3):
+def adapted(model, config=None, seed=3, name="default"):
     config = config or lora()
     config.task_type = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
-    return toys.seeded(lambda: peft.get_peft_model(copy.deepcopy(model), config), seed)
+    return toys.seeded(lambda: peft.get_peft_model(copy.deepcopy(model), config, name), seed)

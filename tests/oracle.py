@@ -1,5 +1,6 @@
 """Plain `generate` as the oracle for a speculative call."""
 
+import contextlib
 import re
 
 import pytest
@@ -14,7 +15,9 @@ GREEDY = dict(do_sample=False)
 SAMPLED = dict(do_sample=True, temperature=0.9, top_p=0.95)
 both_modes = pytest.mark.parametrize("mode", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
 REWINDS_EVERY_CACHE = compat.REWINDS_RECURRENT_STATE  # static rollback arrived in the same release
+rewinds_every_cache = pytest.mark.skipif(not REWINDS_EVERY_CACHE, reason="this transformers cannot rewind such a cache")
 CACHE = compat.CACHE_KEYWORD
+INEXACT = "the target gives other logits|later tokens"  # the self-check's verdicts
 
 
 def plain(target, seed=0, **kwargs):
@@ -57,6 +60,14 @@ def assert_same(
     if gains and fallback is None:
         assert rounds < 0.9 * tokens
     return stats
+
+
+@contextlib.contextmanager
+def passes(model):
+    """The number of tokens in each pass of `model`."""
+    widths = []
+    with model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1])):
+        yield widths
 
 
 class Tape:

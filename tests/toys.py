@@ -60,9 +60,13 @@ def prompts(*lengths, seed=0):
     return dict(input_ids=ids * mask, attention_mask=mask)
 
 
-def tokenizer(chat=False):
-    """One token a character, `VOCAB` in all: three special tokens, space, newline and most of printable ASCII."""
+def tokenizer(chat=False, reverse=False):
+    """One token a character, `VOCAB` in all: three special tokens, space, newline and most of printable ASCII.
+
+    `reverse` gives the characters their ids in the opposite order.
+    """
     characters = "ĠĊ" + string.ascii_letters + string.digits + string.punctuation
+    characters = characters[::-1] if reverse else characters
     names = ["<pad>", "<s>", "</s>", *(c for c in characters if c not in "`~^")]
     backend = Tokenizer(models.BPE(dict(zip(names, range(VOCAB), strict=True)), []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()

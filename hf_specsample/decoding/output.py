@@ -42,12 +42,12 @@ class Output:
         tokens = torch.tensor(column.tokens, device="cpu")
         if self._host_ids is not None:
             self._host_ids = torch.cat([self._host_ids, tokens[:, None]], 1)
+        ids = self._rows.ids if self._host_ids is None else self._host_ids
+        stopped = self._criteria(ids, self._records.get("scores"))
         if self._streamer is not None:
             if hasattr(self._streamer, "put_origins"):
                 self._streamer.put_origins(column.origins)
             self._streamer.put(tokens)
-        ids = self._rows.ids if self._host_ids is None else self._host_ids
-        stopped = self._criteria(ids, self._records.get("scores"))
         self._rows.finish(self._ranks.agree(stopped).tolist())
 
     def result(self) -> Any:
