@@ -137,7 +137,7 @@ def _cache_like(call: Target) -> Any:
         return None
     if getattr(compat.adapter_config(call.model), "is_prompt_learning", False):
         return None  # PEFT fills its own with the virtual tokens
-    if caches.capacity(cache):
+    if caches.capacity(cache) or type(cache) is tf.StaticCache:
         return tf.StaticCache(config, max_cache_len=_LENGTH + 1)
     return tf.DynamicCache() if caches.kinds(cache) == {tf.DynamicLayer} else tf.DynamicCache(config=config)
 
