@@ -1,0 +1,61 @@
+"""Settings that arrive in a generation config rather than as keywords."""
+
+import pytest
+import torch
+import transformers as tf
+
+import hf_specsample
+from hf_specsample import SpeculativeLogitsProcessor, SpeculativeSampler, last_stats
+
+from .. import toys
+from ..clocks import priced
+from ..oracle import SAMPLED, plain, speculative
+
+
+def call(target, draft, config, **kwargs):
+    torch.manual_seed(0)
+    return hf_specsample.generate(target, assistant_model=draft, generation_config=config, **toys.prompts(), **kwargs)
+
+
+@pytest.mark.parametrize("length", [1, 3, 20])
+def test_a_length_in_a_passed_config_is_used_and_the_text_stays_plains(length):
+    target, draft = toys.pair(noise=0)
+    config = tf.GenerationConfig(max_new_tokens=2 * length + 3, num_assistant_tokens=length, **SAMPLED)
+    actual = call(target, draft, config)
+    assert torch.equal(actual, plain(target, max_new_tokens=2 * length + 3, **toys.prompts(), **SAMPLED))
+    assert (last_stats(target).accepted_by_position, last_stats(target).verification) == ([2] * length, "coupled")
+
+
+@pytest.mark.parametrize("option", [dict(num_assistant_tokens=2), dict(speculative_config=dict(draft_length=2))])
+def test_the_calls_own_length_goes_before_the_configs(option):
+    target, draft = toys.pair(noise=0)
+    call(target, draft, tf.GenerationConfig(max_new_tokens=13, num_assistant_tokens=5), **option)
+    assert last_stats(target).accepted_by_position == [4, 4]
+
+
+def test_a_length_saved_with_the_model_leaves_the_length_tuned():
+    target, draft = toys.pair(noise=0)
+    target.generation_config.num_assistant_tokens = 1
+    with priced():
+        speculative(target, draft, 0, None, max_new_tokens=40, **toys.prompts())
+    assert last_stats(target).tokens_per_round > 2
+
+
+@pytest.mark.parametrize(("size", "length"), [(None, 2), (3, 3)], ids=["made with it", "called with it"])
+def test_a_pipelines_length_is_used(size, length):
+    target, draft = toys.pair(noise=0)
+    settings = dict(assistant_model=draft, num_assistant_tokens=2, max_new_tokens=13, do_sample=False)
+    pipe = tf.pipeline("text-generation", hf_specsample.enable(target), tokenizer=toys.tokenizer(), **settings)
+    pipe("once", **dict(num_assistant_tokens=size) if size else {})
+    assert last_stats(target).accepted_by_position == [12 // (length + 1)] * length
+
+
+@pytest.mark.parametrize(
+    "saved", [dict(repetition_penalty=1.5), dict(no_repeat_ngram_size=1)], ids=lambda s: next(iter(s))
+)
+def test_the_measuring_processor_under_a_saved_penalty(saved, recwarn):
+    target, draft = toys.pair(noise=0)
+    target.generation_config.update(**saved)
+    processor = SpeculativeLogitsProcessor(draft, SpeculativeSampler())
+    plain(target, max_new_tokens=50, logits_processor=[processor], **toys.prompts())
+    assert processor.stats.acceptance_rate == 1 or any("penalty" in str(warning.message) for warning in recwarn)
