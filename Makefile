@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 OLDEST := .transformers-oldest
+SEEDS ?= 0 2000
 
-.PHONY: demo test test-oldest sweep
+.PHONY: demo test test-oldest sweep scenarios
 
 demo: $(READY)
 	$(BIN)/hf-specsample generate --target HuggingFaceTB/SmolLM2-1.7B-Instruct \
@@ -21,8 +22,15 @@ test-oldest: $(READY) $(OLDEST)
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/pytest -q
 
 # Every causal-LM architecture against plain generate; rewrites the table in docs/compatibility.md.
+# A run that was stopped, or found a fault, resumes from its journal. KINDS="llama mamba" judges only those, anew.
 sweep: $(READY)
-	$(BIN)/python -m tests.sweep docs/compatibility.md
+	mkdir -p build
+	$(BIN)/python -m tests.sweep --journal build/sweep.jsonl --page docs/compatibility.md $(KINDS)
+	$(if $(KINDS),,rm build/sweep.jsonl)
+
+# Random mixes of features against plain generate. SEEDS="FIRST END" chooses them.
+scenarios: $(READY)
+	$(BIN)/python -m tests.scenarios $(SEEDS)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,24 +1,33 @@
-"""`python -m tests.sweep PAGE` rewrites the results in PAGE; `python -m tests.sweep KIND...` prints a few."""
+"""Judge architectures against plain `generate`."""
 
+import argparse
+import json
 import sys
 import textwrap
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import transformers as tf
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from .judging import FALLS_BACK, SPECULATES, UNBUILT, WRONG, judge
+from .judging import FALLS_BACK, SPECULATES, UNBUILT, WRONG, Result, judge
 
+KINDS = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 MARKER = "<!-- The rest is written by `make sweep`. -->"
 
 
+def table(title, causes):
+    """`causes` has a reason for each architecture."""
+    kinds = defaultdict(list)
+    for kind, cause in causes.items():
+        kinds[cause].append(f"`{kind}`")
+    rows = [f"| {cause} | {', '.join(names)} |" for cause, names in sorted(kinds.items())]
+    return ["", f"### {title}", "", "| Cause | Architectures |", "|---|---|", *rows] if rows else []
+
+
 def report(results):
-    kinds = defaultdict(lambda: defaultdict(list))
-    for kind, (verdict, reason) in results.items():
-        kinds[verdict][reason].append(f"`{kind}`")
-    counts = {verdict: sum(map(len, kinds[verdict].values())) for verdict in (SPECULATES, FALLS_BACK, WRONG, UNBUILT)}
+    counts = Counter(result.verdict for result in results.values())
     built = len(results) - counts[UNBUILT]
     lines = [
         f"With transformers {tf.__version__}, {built} architectures could be built small and run by plain `generate`:",
@@ -26,26 +35,43 @@ def report(results):
         f"{counts[FALLS_BACK]} fall back and are equal, and {counts[WRONG]} are wrong or crash.",
     ]
     for verdict, title in ((WRONG, "Wrong"), (FALLS_BACK, "Falls back and equal")):
-        if counts[verdict]:
-            lines += ["", f"### {title}", "", "| Cause | Architectures |", "|---|---|"]
-            lines += [f"| {reason} | {', '.join(names)} |" for reason, names in sorted(kinds[verdict].items())]
+        lines += table(title, {kind: result.reason for kind, result in results.items() if result.verdict == verdict})
+    static = {kind: result.static for kind, result in results.items() if result.static}
+    lines += table("Speculates, but not with a static cache", static)
     for verdict, title in ((SPECULATES, "Speculates and equal"), (UNBUILT, "Not covered")):
-        lines += ["", f"### {title}", "", textwrap.fill(", ".join(kinds[verdict][""]), 120, break_on_hyphens=False)]
+        names = ", ".join(f"`{kind}`" for kind, result in results.items() if result.verdict == verdict)
+        lines += ["", f"### {title}", "", textwrap.fill(names, 120, break_on_hyphens=False)]
     return "\n".join(lines)
 
 
-def main(arguments):
+def read(journal):
+    rows = map(json.loads, journal.read_text().splitlines()) if journal and journal.exists() else ()
+    return {kind: Result(*result) for kind, *result in rows}
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.sweep", description=__doc__)
+    parser.add_argument("kinds", nargs="*", metavar="KIND", help="model types (default: all that the journal lacks)")
+    parser.add_argument("--journal", type=Path, help="keep each result in this file, so that a run can resume")
+    parser.add_argument("--page", type=Path, help="rewrite the results in this page, once all kinds have one")
+    options = parser.parse_args()
+    if unknown := set(options.kinds) - set(KINDS):
+        parser.error(f"no such causal LM: {', '.join(sorted(unknown))}")
     warnings.simplefilter("ignore")
     tf.logging.set_verbosity(tf.logging.CRITICAL)
-    page = Path(arguments[0]) if arguments and arguments[0].endswith(".md") else None
-    results = {}
-    for kind in arguments if arguments and not page else sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+
+    results = read(options.journal)
+    for kind in options.kinds or [kind for kind in KINDS if kind not in results]:
         results[kind] = judge(kind)
         print(kind, *results[kind], sep="\t", flush=True)
-    if page:
-        page.write_text(f"{page.read_text().split(MARKER)[0]}{MARKER}\n\n{report(results)}\n")
-    return any(verdict == WRONG for verdict, _ in results.values())
+        if options.journal:
+            with options.journal.open("a") as journal:
+                print(json.dumps([kind, *results[kind]]), file=journal)
+    if options.page and results.keys() >= set(KINDS):
+        introduction = options.page.read_text().split(MARKER)[0]
+        options.page.write_text(f"{introduction}{MARKER}\n\n{report({kind: results[kind] for kind in KINDS})}\n")
+    return any(result.verdict == WRONG for result in results.values())
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

@@ -1,21 +1,42 @@
 """One architecture against plain `generate`."""
 
+from typing import NamedTuple
+
 import torch
 import transformers as tf
 
 import hf_specsample
 
 from .. import toys
+from ..clocks import priced
 from ..oracle import CACHE
 from .shrink import candidates
 
 SPECULATES, FALLS_BACK, WRONG, UNBUILT = "speculates", "falls back", "wrong", "not built"
-COMMON = dict(max_new_tokens=20, return_dict_in_generate=True, output_logits=True)
-CASES = {
-    "greedy": dict(do_sample=False, **toys.prompts(6)),
-    "sampled batch": dict(do_sample=True, **toys.prompts(3, 11, 6)),
-    "static cache": dict(do_sample=True, cache_implementation="static", **toys.prompts(5)),
+COMMON = dict(max_new_tokens=16, return_dict_in_generate=True, output_logits=True)
+# With few tokens to choose from the text repeats itself, so lookup has something to copy in some rounds.
+REPEATING = torch.tensor([[5, 9, 7, 5, 9, 8]])
+UNPADDED = dict(input_ids=REPEATING, attention_mask=torch.ones_like(REPEATING), do_sample=False)
+UNPADDED |= dict(suppress_tokens=[token for token in range(toys.VOCAB) if not 3 <= token < 15])
+PADDED = dict(do_sample=True, **toys.prompts(3, 11, 6))
+STATIC = dict(cache_implementation="static")
+DRAFTING = {
+    "fixed": dict(draft_length=4, verification="coupled"),
+    "tuned": dict(),
+    "lookup": dict(draft_length=3, verification="coupled", lookup=True),
 }
+CASES = {
+    "unpadded": (UNPADDED, ("fixed", "tuned", "lookup")),
+    "padded": (PADDED, ("fixed", "tuned")),
+    "unpadded, static": (UNPADDED | STATIC, ("fixed", "tuned", "lookup")),
+    "padded, static": (PADDED | STATIC, ("tuned",)),
+}
+
+
+class Result(NamedTuple):
+    verdict: str
+    reason: str = ""
+    static: str = ""  # why a target that speculates does not with a static cache
 
 
 def plain(model, **kwargs):
@@ -48,36 +69,49 @@ def working_model(kind):
     """One that plain `generate` can run in a batch, or failing that on one prompt."""
     fallback = None
     for model in candidates(kind):
-        if plain(model, **CASES["greedy"]):
-            if plain(model, max_new_tokens=2, **CASES["sampled batch"]):
+        if plain(model, max_new_tokens=4, **UNPADDED):
+            if plain(model, max_new_tokens=2, **PADDED):
                 return model
             fallback = fallback or model
     return fallback
 
 
+def speculative(target, draft, drafting, case):
+    torch.manual_seed(0)
+    options = dict(assistant_model=None if drafting == "lookup" else draft, speculative_config=DRAFTING[drafting])
+    with priced(step=0.15, column=0.05, jitter=0.3):
+        return hf_specsample.generate(target, **options, **COMMON | case)
+
+
 def judge(kind):
     target = working_model(kind)
     if target is None:
-        return UNBUILT, ""
-    draft, stats = toys.perturbed(target, 0.03), []
-    for name, case in CASES.items():
+        return Result(UNBUILT)
+    draft, default, static = toys.perturbed(target, 0.03), [], []
+    for name, (case, draftings) in CASES.items():
         if (expected := plain(target, **case)) is None:
             continue
-        carried_on = next_turn(target, expected) if name == "greedy" else None
-        torch.manual_seed(0)
-        config = dict(draft_length=4, verification="coupled")
-        try:
-            actual = hf_specsample.generate(target, assistant_model=draft, speculative_config=config, **COMMON | case)
-        except Exception as error:
-            return WRONG, f"{name}: {type(error).__name__}: {error}"
-        if fault := difference(actual, expected):
-            return WRONG, f"{name}: {fault}"
-        if carried_on:
-            following = next_turn(target, actual)
-            if following is None or difference(following, carried_on):
-                return WRONG, "the returned cache differs"
-        if name != "static cache":
-            stats.append(actual.speculative_stats)
-    if reasons := [each.fallback for each in stats if each.fallback]:
-        return FALLS_BACK, reasons[0].partition(" (")[0]
-    return (SPECULATES, "") if sum(each.accepted for each in stats) else (WRONG, "no draft token was accepted")
+        carried_on = next_turn(target, expected) if case is UNPADDED else None
+        for drafting in draftings:
+            try:
+                actual = speculative(target, draft, drafting, case)
+            except Exception as error:
+                return Result(WRONG, f"{name}, {drafting}: {type(error).__name__}: {error}")
+            if fault := difference(actual, expected):
+                return Result(WRONG, f"{name}, {drafting}: {fault}")
+            if carried_on:
+                following = next_turn(target, actual)
+                if following is None or difference(following, carried_on):
+                    return Result(WRONG, f"{name}, {drafting}: the returned cache differs")
+            (static if "cache_implementation" in case else default).append(actual.speculative_stats)
+    if not default:
+        return Result(UNBUILT)
+    if reason := first_fallback(default):
+        return Result(FALLS_BACK, reason)
+    if not any(stats.accepted for stats in default):
+        return Result(WRONG, "no draft token was accepted")
+    return Result(SPECULATES, static=first_fallback(static) if static else "plain `generate` fails with one")
+
+
+def first_fallback(calls):
+    return next((stats.fallback.partition(" (")[0] for stats in calls if stats.fallback), "")

@@ -1,0 +1,38 @@
+"""Play a range of seeds, and print each scenario that goes wrong."""
+
+import argparse
+import sys
+import traceback
+import warnings
+from collections import Counter
+
+import transformers as tf
+
+from .drawing import draw
+from .playing import play
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.scenarios", description=__doc__)
+    parser.add_argument("first", type=int, help="the first seed")
+    parser.add_argument("end", type=int, nargs="?", help="the seed to stop before (default: play only the first)")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    tf.logging.set_verbosity(tf.logging.CRITICAL)
+
+    seeds = range(options.first, options.first + 1 if options.end is None else options.end)
+    counts, wrong = Counter(), []
+    for seed in seeds:
+        story = []
+        try:
+            counts += play(draw(seed), story.append)
+        except Exception:
+            wrong.append(seed)
+            print(*story, traceback.format_exc(limit=-5), sep="\n", flush=True)
+    print(f"{len(seeds)} scenarios, {len(wrong)} wrong", *wrong)
+    print(", ".join(f"{count} {name}" for name, count in counts.most_common()))
+    return bool(wrong)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

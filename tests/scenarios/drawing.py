@@ -1,0 +1,121 @@
+"""A seed's scenario: a pair of models and a few calls on it, described in plain values."""
+
+import random
+from dataclasses import dataclass
+
+from .. import families
+
+DECODERS = (*families.DECODERS, "llama", "mixtral", "wide")
+ENCODER_DECODERS = ("t5", "bart")
+RULES = ("rejection", "block", "coupled")
+SETTINGS = (
+    dict(repetition_penalty=1.4),
+    dict(no_repeat_ngram_size=2),
+    dict(min_new_tokens=5),
+    dict(suppress_tokens=list(range(9, 96))),  # the text repeats itself, so lookup finds something
+    dict(bad_words_ids=[[5], [6, 7]]),
+    dict(forced_eos_token_id=2),
+    dict(eos_token_id=list(range(3, 14))),
+    dict(eos_token_id=list(range(20, 26))),
+)
+WARPERS = (dict(temperature=0.7), dict(top_p=0.9), dict(top_k=8), dict(min_p=0.05), dict(temperature=2.0, top_k=0))
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One call."""
+
+    lengths: tuple[int, ...]  # of the rows' new prompt tokens
+    settings: dict  # for `generate`, as they are
+    config: dict  # the `speculative_config`
+    prices: dict  # for `clocks.priced`
+    speculates: bool  # False leaves this turn to plain `generate`
+    hook: str | None
+    adapter: str | None  # which is on, if the target has adapters
+    processor: str | None
+    criterion: bool
+    streamer: bool
+    interrupt: tuple[str, int] | None  # who raises, and at which of its calls
+
+
+@dataclass(frozen=True)
+class Scenario:
+    seed: int
+    family: str
+    adapters: bool
+    draft: str
+    noise: float
+    enabled: bool
+    cache: str  # the "own" ones are the caller's, and carry the conversation from turn to turn
+    prompt: str  # how it is given
+    turns: tuple[Turn, ...]
+
+
+class Dice(random.Random):
+    def chance(self, probability):
+        return self.random() < probability
+
+    def maybe(self, probability, options):
+        return self.choice(options) if self.chance(probability) else None
+
+
+def draw(seed):
+    dice = Dice(seed)
+    family = dice.maybe(0.18, (*ENCODER_DECODERS, "llava")) or dice.maybe(0.02, ["fused"]) or dice.choice(DECODERS)
+    text_only = family not in (*ENCODER_DECODERS, "llava")
+    drafts = ["copy"] * 10 + ["none", "none", "early exit", "itself", "raises", "nan"]
+    drafts += ["narrower", "bfloat16", "other tokenizer", dice.choice(list(families.DECODERS))] if text_only else []
+    caches = ["default"] * 3 + ["static", "none"] + (["own dynamic"] * 4 + ["own static"] * 2 if text_only else [])
+    draft, cache = dice.choice(drafts), dice.choice(caches)
+    adapters = family not in ("mamba", "mixtral") and dice.chance(0.2)  # PEFT refuses some of their layers
+    rows = dice.choice([1, 1, 1, 2, 3, 4])
+    prompts = ["ids and mask"] * 4 + ["ids"] + (["embeddings"] if text_only and not cache.startswith("own") else [])
+    turns = tuple(_turn(dice, rows, draft, cache, adapters) for _ in range(dice.choice([1, 1, 2, 2, 3])))
+    noise = dice.choice([0, 0.02, 0.02, 0.05, 0.3])
+    return Scenario(seed, family, adapters, draft, noise, dice.chance(0.3), cache, dice.choice(prompts), turns)
+
+
+def _turn(dice, rows, draft, cache, adapters):
+    lengths = [dice.randint(1, 12) for _ in range(rows)]
+    settings, config = _decoding(dice)
+    if draft == "none":
+        config["lookup"] = True
+    if settings["do_sample"] and not cache.startswith("own") and dice.chance(0.15):
+        settings["num_return_sequences"] = 2
+    if cache != "none" and dice.chance(0.15):
+        settings["prefill_chunk_size"] = dice.randint(2, 6)
+    if dice.chance(0.5):
+        outputs = ["logits", *dice.sample(["scores", "hidden_states", "attentions"], dice.choice([0, 0, 1, 1, 3]))]
+        settings |= {"return_dict_in_generate": True} | {f"output_{name}": True for name in outputs}
+    processors = ["counts", "counts", "prefix function", "guidance"]
+    if config["verification"] == "coupled":
+        processors.append("draws")  # from the generator that the sampling uses
+    culprit = dice.maybe(0.15, ["processor", "criterion", "streamer"])
+    return Turn(
+        lengths=tuple(lengths if dice.chance(0.6) else lengths[:1] * rows),
+        settings=settings,
+        config=config,
+        prices=dict(step=dice.choice([0.02, 0.2, 2.0]), column=dice.choice([0.0, 0.05, 0.5]), jitter=0.3),
+        speculates=dice.chance(0.92),
+        hook=dice.maybe(0.2, ["scales", "scales", "scales", "steers the last token", "looks ahead"]),
+        adapter=dice.choice(["first", "second", "off", "by row"]) if adapters else None,
+        processor=dice.maybe(0.3, processors),
+        criterion=dice.chance(0.2),
+        streamer=dice.chance(0.5) or culprit is not None,
+        interrupt=culprit and (culprit, dice.randint(2, 9)),
+    )
+
+
+def _decoding(dice):
+    """Only under the coupled rule is a sampled text plain's own, so the other rules get a single candidate."""
+    settings = dict(max_new_tokens=dice.maybe(0.15, [1, 2, 3]) or dice.randint(6, 18), do_sample=dice.chance(0.65))
+    for extra in dice.sample(SETTINGS, dice.choice([0, 1, 1, 2, 3])):
+        settings |= extra
+    config = dict(draft_length=dice.choice(["auto"] * 5 + [0, 1, 2, 3, 4, 7, 20]), lookup=dice.chance(0.4))
+    config |= dict(verification=dice.choice(RULES), fast_kernels=dice.chance(0.85))
+    if settings["do_sample"] and dice.chance(0.25):
+        settings["top_k"] = 1
+    elif settings["do_sample"]:
+        settings |= dice.choice(WARPERS)
+        config["verification"] = "coupled"
+    return settings, config
