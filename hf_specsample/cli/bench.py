@@ -24,7 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_sampling_arguments(parser, max_new_tokens=64)
 
     group = parser.add_argument_group("prompts")
-    group.add_argument("--prompts", metavar="SOURCE", help="a file or a data set (default: eight built-in prompts)")
+    group.add_argument(
+        *options.PROMPTS, metavar="SOURCE", help="a file or a data set (default: eight built-in prompts)"
+    )
     group.add_argument("--column", help="the column with the prompts")
     group.add_argument("--split", help="the split of a data set")
     group.add_argument(
@@ -45,7 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f"runs; lookup: ours without the draft; auto: ours at a tuned length (default: {','.join(KINDS)})",
     )
     group.add_argument(
-        "--lengths",
+        *options.DRAFT_LENGTHS,
+        dest="lengths",
         type=values.checked(_lengths, lambda lengths: all(k > 0 for k in lengths), "lengths such as 1,2,4, or none"),
         default=[2, 4, 8],
         metavar="LIST",

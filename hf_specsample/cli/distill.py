@@ -12,7 +12,7 @@ from ..distill.job import Job
 from ..distill.losses import LOSSES
 from ..prompts import read_examples
 from ..text.escaping import one_line
-from . import loading, values
+from . import loading, options, values
 
 _seed = values.checked(int, lambda value: 0 <= value < 2**32, "an integer from 0 to 2**32 - 1")
 # By field of DraftTrainingArguments, which holds the default: the flag, its type and its help.
@@ -38,16 +38,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     count: dict[str, Any] = dict(type=values.positive_int, metavar="N")
 
     group = parser.add_argument_group("data")
-    group.add_argument("--data", required=True, metavar="FILE", help="prompts: a file, a folder or a Hub data set")
+    group.add_argument(
+        *options.PROMPTS, dest="data", required=True, metavar="SOURCE", help="a file, a folder or a Hub data set"
+    )
     group.add_argument("--column", help="the column with the prompts, if it has no usual name")
     group.add_argument("--split", help="of a folder or Hub data set (default: train)")
-    group.add_argument("--eval-data", metavar="FILE", help="held-out prompts (default: a tenth of --data, 64 at most)")
     group.add_argument(
-        "--chat-template-kwargs",
-        type=values.json_object,
-        metavar="JSON",
-        help="""those you will serve with, such as '{"enable_thinking": false}'""",
+        *options.EVAL_PROMPTS,
+        dest="eval_data",
+        metavar="SOURCE",
+        help="held out (default: a tenth of --prompts, 64 at most)",
     )
+    options.add_template_argument(group)
 
     group = parser.add_argument_group("training")
     group.add_argument("--layers", **count, help="start from the first N layers of the draft, or else of the target")
@@ -64,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("output", "Repeat an interrupted command to resume it.")
     group.add_argument("--output", required=True, metavar="DIR", help="for the draft, its tokenizer and a model card")
-    group.add_argument("--overwrite", action="store_true", help="replace a model or another run in --output")
+    group.add_argument(*options.OVERWRITE, action="store_true", help="replace a model or another run in --output")
     group.add_argument("--keep-adapter", action="store_true", help="save the LoRA adapter, not the merged model")
     group.add_argument("--keep-worse", action="store_true", help="save the trained draft even if its overlap fell")
     group.add_argument("--cache-dir", metavar="DIR", help="for the target's answers (default: _answers in --output)")

@@ -7,13 +7,16 @@ from huggingface_hub.utils import validate_repo_id
 
 from ..hub import contents, publish
 from ..text.escaping import one_line
+from . import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="where to write; it is created if need be")
     parser.add_argument("--space", action="store_true", help="write the Gradio demo as a Space instead")
     parser.add_argument("--push", metavar="REPO", help="also upload the exported files, as in user/name")
-    parser.add_argument("--force", action="store_true", help="overwrite files of the same names, in DIR and in REPO")
+    parser.add_argument(
+        *options.OVERWRITE, action="store_true", help="replace files of the same names, in DIR and REPO"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -25,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
             raise ValueError(f"--push needs the owner too, as in user/{args.push}")
     folder = Path(args.folder)
     files = contents.space_files() if args.space else contents.repository_files(args.push or folder.resolve().name)
-    publish.write(files, folder, force=args.force)
+    publish.write(files, folder, force=args.overwrite)
     print(f"Wrote {'a Space' if args.space else 'a custom_generate repository'} to {one_line(str(folder))}")
     if args.push is not None:
-        print(f"Pushed to {publish.push(files, args.push, space=args.space, force=args.force)}")
+        print(f"Pushed to {publish.push(files, args.push, space=args.space, force=args.overwrite)}")

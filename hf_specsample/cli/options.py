@@ -1,4 +1,4 @@
-"""The flags that shape a generation, and their way to `generate`'s keyword arguments."""
+"""The flags that several commands share, and their way to `generate`'s keyword arguments."""
 
 import argparse
 import dataclasses
@@ -9,6 +9,21 @@ from ..loading.pair import LoadedDraft
 from . import values
 
 _SHAPING = ("temperature", "top_k", "top_p", "min_p")
+
+# Each has one spelling in every command, and then those that it was also released under.
+PROMPTS = ("--prompts", "--data")
+EVAL_PROMPTS = ("--eval-prompts", "--eval-data")
+OVERWRITE = ("--overwrite", "--force")
+DRAFT_LENGTHS = ("--draft-length", "--lengths")
+
+
+def add_template_argument(group: Any) -> None:
+    group.add_argument(
+        "--chat-template-kwargs",
+        type=values.json_object,
+        metavar="JSON",
+        help="""for the chat template, such as '{"enable_thinking": false}'""",
+    )
 
 
 def add_sampling_arguments(parser: argparse.ArgumentParser, *, max_new_tokens: int = 256) -> None:
@@ -59,6 +74,8 @@ def drafting_kwargs(
     config: SpeculativeConfig, tokenizer: Any, draft: LoadedDraft | None = None, early_exit: int | None = None
 ) -> dict[str, Any]:
     """The keyword arguments that make `generate` draft with `draft`, or else by early exit, or else by lookup."""
+    if draft is not None and draft.model is None:  # it comes from the target
+        return {"speculative_config": dataclasses.replace(config, draft=draft.name)}
     if draft is not None:
         tokenizers = {} if draft.tokenizer is None else {"tokenizer": tokenizer, "assistant_tokenizer": draft.tokenizer}
         return {"speculative_config": config, "assistant_model": draft.model, **tokenizers}

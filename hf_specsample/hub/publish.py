@@ -30,8 +30,9 @@ def push(files: Mapping[str, str], repository: str, *, space: bool = False, forc
     """Uploads `files` in one commit, creating the repository if need be. Returns its address."""
     api = HfApi()
     kind = "space" if space else "model"
+    is_new = not api.repo_exists(repository, repo_type=kind)
     url = api.create_repo(repository, repo_type=kind, space_sdk="gradio" if space else None, exist_ok=True)
-    if not force:
+    if not (force or is_new):  # a new Space comes with a README.md of the Hub's making
         present = set(api.list_repo_files(url.repo_id, repo_type=kind))
         _refuse([name for name in files if name in present], f"the repository {url.repo_id}")
     additions = [CommitOperationAdd(name, text.encode()) for name, text in files.items()]
@@ -46,4 +47,6 @@ def _holds(path: Path, data: bytes) -> bool:
 def _refuse(names: list[str], place: str) -> None:
     if names:
         more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        raise FileExistsError(f"{place} already has {', '.join(names[:_NAMES_SHOWN])}{more}; pass --force to overwrite")
+        raise FileExistsError(
+            f"{place} already has {', '.join(names[:_NAMES_SHOWN])}{more}; to replace, pass --overwrite"
+        )

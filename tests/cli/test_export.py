@@ -60,7 +60,7 @@ def test_a_users_file_stops_the_export_unless_forced(tmp_path, capsys):
     for name, data in mine.items():
         (tmp_path / name).write_bytes(data)
     assert export(tmp_path) == 1
-    assert "already has README.md; pass --force" in capsys.readouterr().err
+    assert "already has README.md; to replace, pass --overwrite" in capsys.readouterr().err
     assert files_in(tmp_path) == mine
     assert export(tmp_path, "--force") == 0
     assert files_in(tmp_path)["README.md"] != b"mine" and files_in(tmp_path)["notes.txt"] == b"mine too"
@@ -125,3 +125,12 @@ def test_push_leaves_a_repositorys_own_files_unless_forced(tmp_path, capsys, hub
     assert export(tmp_path, "--push", "someone/fast", "--force") == 0
     assert remote == mine | files_in(tmp_path)
     assert b"custom_generate='someone/fast'" in remote["README.md"]
+
+
+def test_a_new_spaces_own_card_is_replaced_but_not_one_that_was_there_before(tmp_path, capsys, hub):
+    assert export(tmp_path, "--space", "--push", "someone/demo") == 0
+    remote = hub.repositories["spaces/someone/demo"]
+    assert remote["README.md"] == (tmp_path / "README.md").read_bytes()
+    remote["README.md"] = b"mine"
+    assert export(tmp_path, "--space", "--push", "someone/demo") == 1
+    assert "already has README.md" in capsys.readouterr().err and remote["README.md"] == b"mine"

@@ -58,6 +58,10 @@ class _Handler(BaseHTTPRequestHandler):
         if match := re.match(r"/api/(\w+/[^/]+/[^/]+)/tree/", path):
             files = self.server.repositories[match[1]]
             return self._send([dict(type="file", path=name, size=len(data), oid="0") for name, data in files.items()])
+        if match := re.fullmatch(r"/api/(\w+/([^/]+/[^/]+))", path):
+            if match[1] in self.server.repositories:
+                return self._send({"id": match[2]})
+            return self._send({}, 404, {"X-Error-Code": "RepoNotFound"})
         if match := re.match(r"/([^/]+/[^/]+)/resolve/[^/]+/(.+)", path):
             files = self.server.repositories[f"models/{match[1]}"]
             if match[2] in files:
@@ -74,7 +78,8 @@ class _Handler(BaseHTTPRequestHandler):
     def _create(self, request):
         name = f"{request.get('type', 'model')}s/{request['organization']}/{request['name']}"
         status = 409 if name in self.server.repositories else 200
-        self.server.repositories.setdefault(name, {})
+        card = {"README.md": b"---\nsdk: gradio\n---\n"} if request.get("type") == "space" else {}
+        self.server.repositories.setdefault(name, card)
         self.server.created.append(request)
         self._send({"url": f"{self.server.url}/{name.removeprefix('models/')}"}, status)
 
