@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import transformers as tf
 from accelerate.utils import has_offloaded_params
+from packaging.version import Version
 from torch import Tensor
 from transformers.activations import ACT2FN, SiLUActivation
 from transformers.generation import utils as generation
@@ -399,6 +400,47 @@ def rotary_frequencies(config: tf.PreTrainedConfig) -> tuple[Tensor, float]:
     with torch.device("cpu"):
         rotary = tf.models.llama.modeling_llama.LlamaRotaryEmbedding(config)
     return rotary.inv_freq.float(), rotary.attention_scaling
+
+
+# For `serve`. Before this release, transformers' server had no model loader that could be replaced.
+_SERVES_SINCE = "5.25"
+
+
+def require_server() -> None:
+    if Version(tf.__version__).release < Version(_SERVES_SINCE).release:
+        raise ImportError(
+            f"serve needs transformers {_SERVES_SINCE} or later, not {tf.__version__}; the `serve` extra installs it"
+        )
+    if not tf.utils.import_utils.is_serve_available():
+        raise ImportError("serve needs the `serve` extra: pip install fastapi uvicorn openai python-multipart")
+
+
+def run_server(source: Any, listener: Any, **settings: Any) -> None:
+    """`transformers serve` with `settings`, on a listening socket. `source` is a `serving.source.Source`."""
+    from transformers.cli.serve import Serve
+
+    class Server(Serve):
+        def run(self) -> None:  # the constructor calls it
+            self.loader = _ServerLoader(source)
+            super().run(listener)
+
+    Server(**settings)
+
+
+@dataclasses.dataclass
+class _ServerLoader:
+    """In place of the server's `ModelLoader`."""
+
+    source: Any
+
+    def load_config(self, model_id: str) -> Any:
+        return self.source.configs()
+
+    def load_processor(self, model_id: str) -> Any:
+        return self.source.processor()
+
+    def load_model_and_processor(self, model_id: str, on_progress: Any = None) -> Any:
+        return self.source.model(), self.source.processor()
 
 
 # For the CPU kernels.

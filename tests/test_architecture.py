@@ -9,7 +9,19 @@ PACKAGE = Path(hf_specsample.__file__).parent
 # Each part may import only those before it.
 ORDER = ["config", "stats", "memory", "notices", "introspection", "compat", "atomic", "text", "prompts"]
 ORDER += ["sampling", "kernels", "models", "drafters", "heads"]
-ORDER += ["planning", "decoding", "checkpoints", "plugin", "loading", "bench", "distill", "demo", "hub", "cli"]
+ORDER += [
+    "planning",
+    "decoding",
+    "checkpoints",
+    "plugin",
+    "loading",
+    "serving",
+    "bench",
+    "distill",
+    "demo",
+    "hub",
+    "cli",
+]
 
 
 def imports(path):

@@ -49,6 +49,9 @@ class Checkpoint:
             raise OSError(f"{self.name!r} has no tokenizer; save one beside it with tokenizer.save_pretrained")
         return tokenizer
 
+    def reads_audio(self) -> bool:
+        return type(self.config) in tf.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
+
     def skeleton(self, dtype: torch.dtype | str) -> tf.PreTrainedModel:
         """The model with no memory behind its weights."""
         dtype = (self.config.dtype or torch.float32) if dtype == "auto" else dtype

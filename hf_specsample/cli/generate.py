@@ -26,6 +26,8 @@ _WARM_UP_TOKENS = {SPECULATIVE: 12, UNDRAFTED: 2, PLAIN: 2}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", help="the user's message; - reads it from standard input")
+    parser.add_argument("--system", metavar="TEXT", help="a system message to put before it")
+    options.add_template_argument(parser)
     parser.add_argument("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
     parser.add_argument(
         "--compare", action="store_true", help="also time plain generate, and the same loop without drafting"
@@ -39,12 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
-    if not prompt:
-        raise ValueError("the prompt is empty")
-    example = Example.asking(prompt)
+    example = _example(args)
     target, drafts, tokenizer = loading.load(args)
-    ids = _input_ids(example, tokenizer, compat.base_model(target), raw=args.raw)
+    ids = _input_ids(example, tokenizer, compat.base_model(target), args)
     sampling = options.sampling_kwargs(args)
     sampling["num_beams"] = 1  # a saved config may ask for beams, which cannot stream
     sampling["max_new_tokens"] = _room(compat.base_model(target), ids.shape[1], args.max_new_tokens)
@@ -81,10 +80,21 @@ def run(args: argparse.Namespace) -> None:
         print(comparison.on_text(stopwatches[PLAIN].tokens, printer.tokens, config, sampled=sampling["do_sample"]))
 
 
-def _input_ids(example: Example, tokenizer: Any, model: Any, *, raw: bool) -> Tensor:
+def _example(args: argparse.Namespace) -> Example:
+    prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
+    if not prompt:
+        raise ValueError("the prompt is empty")
+    if args.raw and (args.system is not None or args.chat_template_kwargs):
+        raise ValueError("--raw uses no chat template, so it takes neither --system nor --chat-template-kwargs")
+    system = [] if args.system is None else [{"role": "system", "content": args.system}]
+    return Example([*system, {"role": "user", "content": prompt}], origin="the prompt")
+
+
+def _input_ids(example: Example, tokenizer: Any, model: Any, args: argparse.Namespace) -> Tensor:
     if model.main_input_name != "input_ids" and model.config.is_encoder_decoder:
         raise ValueError(f"{type(model).__name__} reads {model.main_input_name}, not text; use it from Python")
-    return torch.tensor([example.encode(tokenizer, raw=raw)], device=compat.input_device(model))
+    tokens = example.encode(tokenizer, args.chat_template_kwargs, raw=args.raw)
+    return torch.tensor([tokens], device=compat.input_device(model))
 
 
 def _room(model: Any, prompt_length: int, wanted: int) -> int:

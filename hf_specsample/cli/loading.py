@@ -19,7 +19,10 @@ def add_model_arguments(
     """The flags that `load` reads. `any_draft=False` allows only a separate model with the target's tokenizer."""
     group = parser.add_argument_group("models")
     group.add_argument("--target", required=True, help="a Hub id, a folder or a PEFT adapter")
-    draft_help = "the same, for the draft" + ("; with none, drafts are copied from the context" if any_draft else "")
+    draft_help = "the same, for the draft"
+    if any_draft:
+        draft_help += " or a trained head; self for a 4-bit copy of the target; mtp for its own prediction layers"
+        draft_help += f" (default: {'lookup and self' if several_drafts else 'lookup, which copies from the context'})"
     if several_drafts:
         group.add_argument("--draft", nargs="+", action="extend", help=draft_help)
     else:

@@ -2,18 +2,21 @@
 
 import argparse
 import importlib
+import importlib.metadata
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
 from ..text.escaping import one_line
-from .terminal import short_warnings
+from .terminal import TRACEBACK, shorten_warnings
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`.
 COMMANDS = {
     "generate": "Stream a reply, and print how speculation went.",
+    "serve": "Run an OpenAI-compatible server that speculates.",
     "bench": "Measure drafts against plain and assisted generation.",
     "distill": "Train a draft to agree with a target.",
     "export": "Write a custom_generate repository or a Space for the Hub.",
@@ -33,12 +36,20 @@ class _Parser(argparse.ArgumentParser):
         raise _UsageError(f"{message} (see {self.prog} --help)")
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:  # type: ignore[override]
+        ours, transformers, torch = map(importlib.metadata.version, ("hf_specsample", "transformers", "torch"))
+        print(f"{_PROGRAM} {ours} (transformers {transformers}, torch {torch})")
+        parser.exit()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 2 for bad usage, 1 for any other failure."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal's encoding lacks
     try:
-        with short_warnings():
+        with warnings.catch_warnings():
+            shorten_warnings()
             _run(list(sys.argv[1:] if argv is None else argv))
     except _UsageError as error:
         return _fail(str(error), _BAD_USAGE)
@@ -49,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _BROKEN_PIPE
     except Exception as error:
-        if os.environ.get("HF_SPECSAMPLE_TRACEBACK"):
+        if os.environ.get(TRACEBACK):
             raise
         clear = isinstance(error, _SELF_EXPLAINING) and str(error)
         return _fail(clear or f"{type(error).__name__}: {error}", _FAILED)
@@ -60,8 +71,9 @@ def _run(argv: list[str]) -> None:
     parser = _Parser(
         prog=_PROGRAM,
         description="Exact speculative sampling for Hugging Face transformers.",
-        epilog="Set HF_SPECSAMPLE_TRACEBACK=1 to see where an error came from.",
+        epilog=f"Set {TRACEBACK}=1 to see where an error came from.",
     )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the versions in use and exit")
     commands = parser.add_subparsers(dest="command", required=True)
     chosen = next((word for word in argv if not word.startswith("-")), None)
     for name, summary in COMMANDS.items():

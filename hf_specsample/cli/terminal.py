@@ -1,15 +1,15 @@
 """Warnings and log lines as a command shows them. Both can quote a file or a name."""
 
-import contextlib
 import logging
 import sys
 import warnings
-from collections.abc import Iterator
 
 import transformers as tf
 
 from .. import notices
 from ..text.escaping import one_line, printable
+
+TRACEBACK = "HF_SPECSAMPLE_TRACEBACK"  # an environment variable
 
 
 class _PrintableFormatter(logging.Formatter):
@@ -31,9 +31,13 @@ def set_verbosity(verbose: bool) -> None:
         logging.getLogger("accelerate").setLevel(logging.ERROR)
 
 
-@contextlib.contextmanager
-def short_warnings() -> Iterator[None]:
+def show(log: logging.Logger) -> None:
+    """Print all of this log's lines, whatever the verbosity."""
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+def shorten_warnings() -> None:
     """One line each: someone who typed a command has no line of code to be pointed at."""
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: print(one_line(f"warning: {message}"), file=sys.stderr)
-        yield
+    warnings.showwarning = lambda message, *_, **__: print(one_line(f"warning: {message}"), file=sys.stderr)

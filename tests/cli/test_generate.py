@@ -75,6 +75,15 @@ def test_a_raw_prompt_from_standard_input(command, monkeypatch):
     assert command("--raw", prompt="-")[1].startswith(plain(PROMPT) + "\n")
 
 
+def test_a_system_message_goes_before_the_prompt(command):
+    assert command("--system Brief")[1].startswith(plain("<s>system: Brief</s>" + CHAT) + "\n")
+
+
+def test_a_fallback_is_said_once_in_the_stats(command):
+    status, out, err = command("--no-lookup")
+    assert (status, err) == (0, "") and "fell back: there is no draft" in out
+
+
 def test_sampling_flags_and_the_seed_reach_generate(command):
     flags = "--draft draft --seed 5 --temperature 1.5 --top-k 30 --top-p 0.9 --min-p 0.1 --repetition-penalty 1.3"
     settings = dict(do_sample=True, temperature=1.5, top_k=30, top_p=0.9, min_p=0.1, repetition_penalty=1.3)
@@ -118,6 +127,7 @@ def test_a_reply_stops_at_the_end_of_the_context(command):
         ("--draft draft --early-exit 1", PROMPT, "not both"),
         ("--early-exit 9", PROMPT, "from 1 to 2"),
         ("--device-map auto --max-memory 10KB", PROMPT, "kB short"),
+        ("--raw --system Brief", PROMPT, "takes neither --system"),
         ("", "", "the prompt is empty"),
         ("--raw", "a" * 512, "no room in the target's context"),
     ],

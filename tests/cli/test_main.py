@@ -1,3 +1,4 @@
+import importlib.metadata
 import subprocess
 import sys
 
@@ -13,7 +14,7 @@ REQUEST = ["generate", "Hi", "--target", "unused"]
     ("argv", "cause"),
     [
         ([], "required: command"),
-        (["serve"], "invalid choice"),
+        (["chat"], "invalid choice"),
         (["generate", "Hi"], "required: --target"),
         ([*REQUEST, "--beams", "2"], "unrecognized arguments: --beams"),
         ([*REQUEST, "--top-p", "1.5"], "--top-p: expected a number from 0 to 1"),
@@ -61,6 +62,30 @@ def test_each_command_has_help_and_needs_no_other(command, monkeypatch, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
     assert f"usage: hf-specsample {command}" in capsys.readouterr().out
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out.startswith(f"hf-specsample {importlib.metadata.version('hf_specsample')} (")
+
+
+@pytest.mark.parametrize(
+    ("command", "flag", "released"),
+    [
+        ("bench --target t", "--prompts x", "--data x"),
+        ("bench --target t", "--draft-length 1,3", "--lengths 1,3"),
+        ("distill --target t --output o", "--prompts x", "--data x"),
+        ("distill --target t --output o --data x", "--eval-prompts y", "--eval-data y"),
+        ("distill --target t --output o --data x", "--overwrite", "--force"),
+        ("export o", "--overwrite", "--force"),
+    ],
+)
+def test_a_flag_has_its_common_spelling_and_the_released_one(command, flag, released, monkeypatch):
+    parsed = []
+    monkeypatch.setattr(f"hf_specsample.cli.{command.split()[0]}.run", parsed.append)
+    assert [main(f"{command} {words}".split()) for words in (flag, released)] == [0, 0]
+    assert parsed[0] == parsed[1]
 
 
 def test_the_package_runs_as_a_program(tmp_path):

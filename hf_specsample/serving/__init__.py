@@ -1,0 +1,1 @@
+"""An OpenAI-compatible endpoint: transformers' own server, with a model that speculates."""
