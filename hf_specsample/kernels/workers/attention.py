@@ -24,7 +24,7 @@ from .intrinsics import (
     write,
 )
 from .jobs import ATTENTION
-from .panels import FETCH_BYTES, STEP_BYTES, STRIP, copy_panel, fill_panel, multiply_panel
+from .panels import STEP_BYTES, STRIP, copy_panel, fill_panel, multiply_panel, takes_pairs
 from .vectors import exp, larger, largest_lane, load, spread, store, sum_lanes
 
 SIZE_UNIT, SMALLEST_SIZE = 16, 32  # of a head
@@ -52,6 +52,9 @@ def _attend(address: int) -> None:
     total = job.tokens * group
     block = even_part(total, min(parts(total * caches, job.threads), _BLOCK))
     blocks = parts(total, block)
+    # Pairs are multiplied as they are stored, so their scale has to wait until the largest score is known.
+    pairs = takes_pairs(numbers) if job.scale > 0 else 0
+    late_scale = job.scale if pairs else 1.0
 
     padded_size = parts(value_size, STRIP) * STRIP
     query_stride, sums_stride = 4 * size, 4 * padded_size
@@ -74,9 +77,7 @@ def _attend(address: int) -> None:
         for query in range(count):
             token, member = divmod(first_query + query, group)
             head = kv_head * group + member
-            source = place(job.queries, row, head, token)
-            for index in range(0, size, LANES):
-                store(FLOAT32, queries + query * query_stride, index, load(numbers, source, index) * spread(job.scale))
+            _copy_query(job, pairs, place(job.queries, row, head, token), queries + query * query_stride)
             first, end, mask = _keys_seen(job.sight, row, head, token)
             seen[query, 0], seen[query, 1], seen[query, 2] = first, end, mask
             if first < end:
@@ -84,12 +85,13 @@ def _attend(address: int) -> None:
 
         width = max(high - low, 0)
         keys = (place(job.keys, row, kv_head, low), job.keys.token, width)
-        _score(job, (queries, query_stride, count), keys, panel, (scores, score_stride))
+        _score(job, pairs, (queries, query_stride, count), keys, panel, (scores, score_stride))
         for query in range(count):
             first, end, mask = seen[query, 0], seen[query, 1], seen[query, 2]
             own = scores + query * score_stride
             if first < end:
-                masses[query] = _exponentiate(own + 4 * (first - low), end - first, mask + first if mask else 0)
+                own_mask = mask + first if mask else 0
+                masses[query] = _exponentiate(own + 4 * (first - low), end - first, own_mask, late_scale)
                 _clear(own, first - low)
                 _clear(own + 4 * (end - low), width + STRIP - (end - low))
             else:
@@ -107,6 +109,19 @@ def _attend(address: int) -> None:
                     mixed = load(FLOAT32, sums + query * sums_stride, index) * spread(1 / masses[query])
                 store(numbers, job.output, home + index, mixed)
     keep_alive(scratch)
+
+
+@helper
+def _copy_query(job: Any, pairs: int, source: int, home: int) -> None:
+    """As pairs, or as scaled float32 numbers."""
+    if pairs:
+        words = job.size // 2
+        for start in range(0, words, LANES):
+            index = min(start, words - LANES)  # the last vector overlaps the one before
+            store(FLOAT32, home, index, load(FLOAT32, source, index))
+    else:
+        for index in range(0, job.size, LANES):
+            store(FLOAT32, home, index, load(job.numbers, source, index) * spread(job.scale))
 
 
 @helper
@@ -129,19 +144,19 @@ def _keys_seen(sight: Any, row: int, head: int, token: int) -> tuple[int, int, i
 
 
 @helper
-def _score(job: Any, queries: Any, keys: tuple[int, int, int], panel: int, scores: tuple[int, int]) -> None:
+def _score(job: Any, pairs: int, queries: Any, keys: tuple[int, int, int], panel: int, scores: tuple[int, int]) -> None:
     address, stride, count = keys
     for first in range(0, count, STRIP):
         # Each of the two steps prefetches half of a later strip, so that the memory is never idle.
         ahead = address + (first + _KEYS_AHEAD) * stride
-        fill_panel(job.numbers, 0, (address + first * stride, stride, count - first), job.size, panel, ahead)
-        second_half = (ahead + STRIP // 2 * stride, FETCH_BYTES, 1)
-        multiply_panel(0, queries, (panel, job.size), (scores[0] + 4 * first, scores[1], 0), second_half)
+        fill_panel(job.numbers, pairs, (address + first * stride, stride, count - first), job.size, panel, ahead)
+        second_half = ahead + STRIP // 2 * stride
+        multiply_panel(pairs, queries, (panel, job.size >> pairs), (scores[0] + 4 * first, scores[1], 0), second_half)
 
 
 @helper
-def _exponentiate(scores: int, count: int, mask: int) -> Any:
-    """Turn scores into exp(score - largest) in place, and return their sum. It writes up to a vector past them."""
+def _exponentiate(scores: int, count: int, mask: int, scale: float) -> Any:
+    """Turn scores into exp((score - largest) * scale), and return their sum. It writes up to a vector past them."""
     if mask:
         for start in range(0, count, 8):
             if start + 8 > count or read_eight_bytes(mask + start) != _ALL_ALLOWED:
@@ -154,7 +169,7 @@ def _exponentiate(scores: int, count: int, mask: int) -> Any:
         best = larger(load(FLOAT32, scores, index), best)
     best, mass = spread(largest_lane(best)), spread(0)
     for index in range(0, count, LANES):
-        weight = exp(load(FLOAT32, scores, index) - best)
+        weight = exp((load(FLOAT32, scores, index) - best) * spread(scale))
         store(FLOAT32, scores, index, weight)
         mass = mass + weight
     return sum_lanes(mass)
@@ -179,5 +194,5 @@ def _mix(job: Any, weights: Any, values: tuple[int, int, int], panel: int, sums:
             steps = (address + first * stride + column * item, stride, count - first)
             copy_panel(job.numbers, steps, LANES if column + LANES < size else 0, panel, ahead)
             home = (sums[0] + 4 * column, sums[1], first)
-            multiply_panel(0, inputs, (panel, STRIP), home, (ahead + half_panel, FETCH_BYTES, 1))
+            multiply_panel(0, inputs, (panel, STRIP), home, ahead + half_panel)
             ahead += 2 * half_panel

@@ -1,25 +1,34 @@
-"""The worker that multiplies a prompt's rows by weights. Its sums, too, do not depend on the rows or threads."""
+"""The worker that multiplies a prompt's rows by weights. Its sums, too, do not depend on the rows or threads.
+
+The rows are turned into panels, and not the weights: these are far more, and stream from memory best as they lie.
+"""
 
 import functools
 from typing import Any
 
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
 from .compiling import compiled, helper
-from .emitter import BFLOAT16, FLOAT32, ITEM_BYTES, LANES, LINE, MULTIPLIES_PAIRS
-from .intrinsics import allocate, even_part, keep_alive, parts, prefetch, record_at, take_ticket
+from .emitter import BFLOAT16, FLOAT32, I16, I64, INT8, INTS, ITEM_BYTES, LANES, LINE, NUMBERS, VECTOR_BYTES, Emitter
+from .intrinsics import allocate, even_part, keep_alive, operation, parts, record_at, take_ticket
 from .jobs import MATRIX, PRODUCT
-from .panels import STEP_BYTES, STRIP, fill_panel, multiply_panel
+from .panels import FETCHED_A_STEP, MODES, STEP_BYTES, STRIP, TILE_ROWS, add_whole_tile, fill_panel, takes_pairs
 from .shares import count_shares, find_share, finish
-from .vectors import load, store
+from .vectors import load
 
 DEPTH_UNIT = 64  # the depth is a multiple of this, and each matrix has at least `STRIP` lines
 
-# A ticket is a block of rows by a share of lines, taken a slab of the depth at a time. All three stay in the
+# A ticket is a block of rows by a share of lines, taken a slab of steps at a time. Its panels and sums stay in the
 # second-level cache.
-_BLOCK, _SHARE, _SLAB = 288, 384, 128
+_BLOCK, _SHARE, _SLAB = 160, 384, 512
 _SHARES_A_THREAD = 4  # at least, so that threads finish together
-_ROWS_AHEAD = 4
-# A spare cache line after each row keeps the rows of a tile out of one cache set.
-_INPUT_STRIDE, _SUMS_STRIDE = 4 * _SLAB + LINE, 4 * _SHARE + LINE
+_PANEL_BYTES = _SLAB * STEP_BYTES
+# A spare cache line after each line keeps those of a tile out of one cache set.
+_LINE_STRIDE, _SUMS_STRIDE = 4 * _SLAB + LINE, 4 * _BLOCK + LINE
+_COPY_BYTES, _SUMS_BYTES = TILE_ROWS * _LINE_STRIDE, _SHARE * _SUMS_STRIDE
 
 
 @functools.cache
@@ -29,59 +38,103 @@ def many_rows_worker() -> Any:
 
 def _many_rows(address: int) -> None:
     job = record_at(PRODUCT, address)
-    block = even_part(job.rows, _BLOCK)
+    block = parts(even_part(job.rows, _BLOCK), STRIP) * STRIP
     blocks = parts(job.rows, block)
     share = even_part(job.width, min(parts(job.width * blocks, _SHARES_A_THREAD * job.threads), _SHARE))
-    share = parts(share, STRIP) * STRIP
+    share = parts(max(share, STRIP), TILE_ROWS) * TILE_ROWS
     shares = count_shares(job, share)
-    scratch, panel = allocate(_SLAB * STEP_BYTES + block * (_INPUT_STRIDE + _SUMS_STRIDE))
-    inputs = panel + _SLAB * STEP_BYTES
-    sums = inputs + block * _INPUT_STRIDE
-    pairs = int(MULTIPLIES_PAIRS and job.numbers == BFLOAT16)
-    item = ITEM_BYTES[job.storage]
-    stride = job.depth * item
+    scratch, copy = allocate(_COPY_BYTES + _SUMS_BYTES + block // STRIP * _PANEL_BYTES)
+    sums = copy + _COPY_BYTES
+    panels = sums + _SUMS_BYTES
+    pairs = takes_pairs(job.numbers)
+    slab, item, input_item = _SLAB << pairs, ITEM_BYTES[job.storage], ITEM_BYTES[job.numbers]
+    stride, input_stride = job.depth * item, job.depth * input_item
 
     while True:
         ticket = take_ticket(address)
         if ticket >= blocks * shares:
             break
-        first_row = ticket // shares * block
+        first_row = ticket % blocks * block  # a share's blocks follow each other, while its weights are in a cache
         rows = min(job.rows - first_row, block)
-        own, first, output = find_share(job, share, ticket % shares)
+        own, first, output = find_share(job, share, ticket // blocks)
         matrix = record_at(MATRIX, own)
-        lines = min(share, matrix.width - first)
-        last_strip = matrix.width - STRIP  # it overlaps the one before
-        for start in range(0, job.depth, _SLAB):
-            depth = min(_SLAB, job.depth - start)
-            _copy_inputs(job, pairs, first_row * job.depth + start, rows, depth, inputs)
-            for strip in range(0, lines, STRIP):
-                weights = matrix.weight + min(first + strip, last_strip) * stride + start * item
-                next_slab = matrix.weight + first * stride + (start + _SLAB) * item
-                ahead = weights + STRIP * stride if strip + STRIP < lines else next_slab
-                fill_panel(job.storage, pairs, (weights, stride, STRIP), depth, panel, 0)
-                multiply_panel(
-                    pairs,
-                    (inputs, _INPUT_STRIDE, rows),
-                    (panel, depth >> pairs),
-                    (sums + 4 * strip, _SUMS_STRIDE, start),
-                    (ahead, stride, _SLAB * item),
-                )
-        for row in range(rows):
-            for strip in range(0, lines, STRIP):
-                for offset in range(0, STRIP, LANES):
-                    total = load(FLOAT32, sums + row * _SUMS_STRIDE, strip + offset)
-                    finish(job, matrix, total, output, first_row + row, min(first + strip, last_strip) + offset)
+        end = min(first + share, matrix.width)
+        first = min(first, end - STRIP)  # a short last share overlaps the one before
+        for start in range(0, job.depth, slab):
+            depth = min(slab, job.depth - start)
+            for row in range(0, rows, STRIP):
+                inputs = (job.inputs + (first_row + row) * input_stride + start * input_item, input_stride, rows - row)
+                fill_panel(job.numbers, pairs, inputs, depth, panels + row // STRIP * _PANEL_BYTES, 0)
+            for line in range(first, end, TILE_ROWS):
+                weights = matrix.weight + line * stride + start * item
+                _copy_lines(job.storage, pairs, (weights, stride, end - line), depth, copy)
+                next_slab = matrix.weight + first * stride + (start + slab) * item
+                ahead = weights + TILE_ROWS * stride if line + TILE_ROWS < end else next_slab
+                home = (sums + (line - first) * _SUMS_STRIDE, start)
+                _multiply(pairs, copy, (panels, depth >> pairs, rows), home, (ahead, stride, depth * item))
+        _write_out(job, matrix, sums, panels, output, (first_row, rows), (first, end))
     keep_alive(scratch)
 
 
 @helper
-def _copy_inputs(job: Any, pairs: int, first: int, rows: int, depth: int, home: int) -> None:
-    """Widened to float32. Pairs are copied as they are, two to a word."""
-    item = ITEM_BYTES[job.numbers]
-    storage, stride = FLOAT32 if pairs else job.numbers, job.depth * item
-    for row in range(rows):
-        source = job.inputs + first * item + row * stride
-        for offset in range(0, depth * item, LINE):
-            prefetch(source + _ROWS_AHEAD * stride + offset)
-        for index in range(0, depth >> pairs, LANES):
-            store(FLOAT32, home + row * _INPUT_STRIDE, index, load(storage, source, index))
+def _copy_lines(storage: int, pairs: int, lines: tuple[int, int, int], depth: int, home: int) -> None:
+    """`lines` is (address, bytes a line, count). The last line is repeated up to `TILE_ROWS`."""
+    address, stride, count = lines
+    for line in range(TILE_ROWS):
+        _copy_line(storage, pairs, address + min(line, count - 1) * stride, depth, home + line * _LINE_STRIDE)
+
+
+@intrinsic
+def _copy_line(_: Any, storage: Any, pairs: Any, source: Any, depth: Any, home: Any) -> Any:
+    """As a word for each step: a float32, or a pair of bfloat16 numbers."""
+
+    def body(emit: Emitter, storage: ir.Value, pairs: ir.Value, source: ir.Value, depth: ir.Value, home: Any) -> None:
+        def case(paired: int, known: int) -> None:
+            numbers = LANES << paired
+            with cgutils.for_range(emit.builder, emit.builder.udiv(depth, I64(numbers))) as vector:
+                stored = emit.at(emit.pointer(source), vector.index, numbers * ITEM_BYTES[known])
+                words = _pairs(emit, known, stored) if paired else emit.widen(known, stored)
+                emit.store(words, emit.at(emit.pointer(home), vector.index, VECTOR_BYTES))
+
+        def mode(paired: int) -> None:
+            emit.choose(storage, (BFLOAT16, INT8) if paired else (*NUMBERS, INT8), functools.partial(case, paired))
+
+        emit.choose(pairs, MODES, mode)
+
+    return operation(types.void, [types.int64] * 5, body)
+
+
+def _pairs(emit: Emitter, storage: int, stored: ir.Value) -> ir.Value:
+    """An int8 is a bfloat16 exactly: the high half of its float32."""
+    if storage == BFLOAT16:
+        return emit.load(stored, INTS)
+    floats = [emit.widen(INT8, emit.at(stored, start)) for start in (0, LANES)]
+    halves = [emit.builder.bitcast(vector, ir.VectorType(I16, 2 * LANES)) for vector in floats]
+    return emit.shuffle(*halves, range(1, 4 * LANES, 2))
+
+
+@helper
+def _multiply(pairs: int, lines: int, panels: tuple[int, int, int], sums: tuple[int, int], ahead: Any) -> None:
+    """`TILE_ROWS` lines by `panels`, (address, steps, rows). `ahead` has the next lines, which the tiles prefetch."""
+    address, steps, rows = panels
+    ahead_address, stride, line_bytes = ahead
+    fetched = 0
+    for row in range(0, rows, STRIP):
+        panel = (address + row // STRIP * _PANEL_BYTES, steps)
+        fetch = (ahead_address + fetched * stride, stride, line_bytes) if fetched < TILE_ROWS else (lines, 0, 0)
+        vectors = parts(min(rows - row, STRIP), LANES)
+        add_whole_tile(pairs, vectors, (lines, _LINE_STRIDE), panel, (sums[0] + 4 * row, _SUMS_STRIDE, sums[1]), fetch)
+        fetched += steps * FETCHED_A_STEP // line_bytes
+
+
+@helper
+def _write_out(job: Any, matrix: Any, sums: int, panel: int, output: int, block: Any, share: tuple[int, int]) -> None:
+    """The sums are [lines, rows], and are turned back through `panel`."""
+    (first_row, rows), (first, end) = block, share
+    for start in range(first, end, STRIP):
+        line = min(start, end - STRIP)  # the last strip overlaps the one before
+        fill_panel(FLOAT32, 0, (sums + (line - first) * _SUMS_STRIDE, _SUMS_STRIDE, STRIP), max(rows, LANES), panel, 0)
+        for row in range(rows):
+            for offset in range(0, STRIP, LANES):
+                total = load(FLOAT32, panel + row * STEP_BYTES, offset)
+                finish(job, matrix, total, output, first_row + row, line + offset)

@@ -1,11 +1,12 @@
 """The innermost loops of attention and of the many-row product.
 
-A panel is `STRIP` lines of a matrix (weights or keys), turned so that one step of the sum is `STRIP` numbers in a
-row: [steps, STRIP] float32. Each output is then one lane, summed step by step, whatever else is in its tile.
+A panel is `STRIP` lines of a matrix (a prompt's rows, or keys), turned so that one step of the sum is `STRIP` words
+in a row: [steps, STRIP] float32. Each output is then one lane, summed step by step, whatever else is in its tile.
 With `pairs`, a step is a word of two bfloat16 numbers, which the CPU multiplies as they are.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -17,13 +18,11 @@ from .compiling import helper
 from .emitter import (
     BFLOAT16,
     FLOAT,
-    FLOAT16,
     FLOAT32,
     FLOATS,
     I16,
     I32,
     I64,
-    INT8,
     INTS,
     ITEM_BYTES,
     LANES,
@@ -35,15 +34,21 @@ from .emitter import (
     Emitter,
     constant,
 )
-from .intrinsics import THREE, TWO, even_part, operation, parts, prefetch
+from .intrinsics import THREE, TWO, even_part, operation, prefetch
 
 _VECTORS = 2
 STRIP = _VECTORS * LANES
 STEP_BYTES = _VECTORS * VECTOR_BYTES
 TILE_ROWS = 12 if REGISTERS == 32 else 6
-UNROLL, FETCH_BYTES = 4, 2 * LINE
+_UNROLL, _FETCH_BYTES = 4, 2 * LINE
+FETCHED_A_STEP = _FETCH_BYTES // _UNROLL  # bytes that a tile prefetches
 _CHUNKS = tuple(VECTOR_BYTES // item for item in ITEM_BYTES)  # numbers in a vector's bytes
-_MODES = (0, 1) if MULTIPLIES_PAIRS else (0,)  # of `pairs`
+MODES = (0, 1) if MULTIPLIES_PAIRS else (0,)  # of `pairs`
+
+
+@helper
+def takes_pairs(numbers: int) -> int:
+    return int(MULTIPLIES_PAIRS and numbers == BFLOAT16)
 
 
 @helper
@@ -70,24 +75,20 @@ def fill_panel(storage: int, pairs: int, lines: tuple[int, int, int], depth: int
 
 @helper
 def multiply_panel(
-    pairs: int, inputs: tuple[int, int, int], panel: tuple[int, int], sums: tuple[int, int, int], ahead: Any
+    pairs: int, inputs: tuple[int, int, int], panel: tuple[int, int], sums: tuple[int, int, int], ahead: int
 ) -> None:
-    """Add the product of float32 rows and a panel to float32 sums.
+    """Add the product of rows of words and a panel to float32 sums.
 
     `inputs` is (address, bytes a row, rows), `panel` is (address, steps), and `sums` is (address, bytes a row,
-    whether they have begun). Meanwhile `STRIP` lines are prefetched, `FETCH_BYTES` of one for every `UNROLL` steps:
-    `ahead` is (address, bytes a line, bytes of each).
+    whether they have begun). Meanwhile half a panel of 16-bit numbers is prefetched from `ahead`.
     """
     address, stride, rows = inputs
     home, home_stride, begun = sums
-    ahead_address, ahead_stride, ahead_bytes = ahead
     height = rows if rows <= TILE_ROWS else even_part(rows, TILE_ROWS)  # a division is slow beside a small tile
-    row = fetched = 0
+    row = 0
     while row < rows:
         tile = (address + row * stride, stride, min(height, rows - row))
-        fetch = (ahead_address + fetched, ahead_stride) if fetched < ahead_bytes else (panel[0], 0)
-        _add_tile(pairs, tile, panel, (home + row * home_stride, home_stride, begun), fetch)
-        fetched += parts(panel[1], UNROLL * STRIP) * FETCH_BYTES
+        _add_tile(pairs, tile, panel, (home + row * home_stride, home_stride, begun), panel[0] if row else ahead)
         row += height
 
 
@@ -129,16 +130,14 @@ def _turn(_: Any, storage: Any, pairs: Any, lines: Any, home: Any) -> Any:
             pointer = builder.select(builder.icmp_signed("<", I64(line), count), emit.at(pointer, stride), pointer)
         words = _transposed(emit, words)
 
-        def case(paired: int, known: int) -> None:
-            steps = [step for word in words for step in (_pairs if paired else _floats)(emit, known, word)]
+        def store(steps: list[ir.Value]) -> None:
             for index, step in enumerate(steps):
                 emit.store(step, emit.at(emit.pointer(home), index * STEP_BYTES))
 
-        def mode(paired: int) -> None:
-            storages = (BFLOAT16, INT8) if paired else (*NUMBERS, INT8)
-            emit.choose(storage, storages, functools.partial(case, paired))
+        def case(known: int) -> None:
+            store([step for word in words for step in _floats(emit, known, word)])
 
-        emit.choose(pairs, _MODES, mode)
+        emit.choose(pairs, MODES, lambda paired: store(words) if paired else emit.choose(storage, NUMBERS, case))
 
     return operation(types.void, [types.int64, types.int64, THREE, types.int64], body)
 
@@ -154,43 +153,53 @@ def _transposed(emit: Emitter, vectors: list[ir.Value]) -> list[ir.Value]:
 
 
 def _floats(emit: Emitter, storage: int, words: ir.Value) -> list[ir.Value]:
-    """The first number of each word, then the second, and so on."""
+    """The first number of each word, then the second."""
     builder = emit.builder
     if storage == FLOAT32:
         return [words]
     if storage == BFLOAT16:
         return [builder.shl(words, constant(INTS, 16)), builder.and_(words, constant(INTS, -(1 << 16)))]
-    if storage == FLOAT16:
-        halves = [builder.trunc(builder.lshr(words, constant(INTS, bit)), ir.VectorType(I16, LANES)) for bit in (0, 16)]
-        return [emit.as_float(builder.bitcast(half, ir.VectorType(ir.HalfType(), LANES))) for half in halves]
-    on_top = [builder.shl(words, constant(INTS, bits)) for bits in (24, 16, 8, 0)]
-    return [builder.sitofp(builder.ashr(code, constant(INTS, 24)), FLOATS) for code in on_top]
-
-
-def _pairs(emit: Emitter, storage: int, words: ir.Value) -> list[ir.Value]:
-    if storage == BFLOAT16:
-        return [words]
-    builder = emit.builder
-    bits = [builder.bitcast(code, INTS) for code in _floats(emit, storage, words)]  # an int8's low half is 0
-    return [builder.or_(builder.lshr(bits[index], constant(INTS, 16)), bits[index + 1]) for index in (0, 2)]
+    halves = [builder.trunc(builder.lshr(words, constant(INTS, bit)), ir.VectorType(I16, LANES)) for bit in (0, 16)]
+    return [emit.as_float(builder.bitcast(half, ir.VectorType(ir.HalfType(), LANES))) for half in halves]
 
 
 @intrinsic
 def _add_tile(_: Any, pairs: Any, inputs: Any, panel: Any, sums: Any, ahead: Any) -> Any:
-    def body(emit: Emitter, pairs: ir.Value, inputs: Any, panel: Any, sums: Any, ahead: Any) -> None:
-        def mode(paired: int) -> None:
-            tile = functools.partial(_emit_tile, emit, paired, inputs[:2], panel, sums, ahead)
-            emit.choose(inputs[2], range(1, TILE_ROWS + 1), tile)
+    def body(emit: Emitter, pairs: ir.Value, inputs: Any, panel: Any, sums: Any, ahead: ir.Value) -> None:
+        def tile(paired: int, rows: int) -> None:
+            size = _FETCH_BYTES << paired
+            prefetch_next = _prefetcher(emit, size, ahead, I64(size), I64(0))
+            _emit_tile(emit, (paired, rows, _VECTORS), inputs[:2], panel, sums, prefetch_next)
 
-        emit.choose(pairs, _MODES, mode)
+        heights = range(1, TILE_ROWS + 1)
+        emit.choose(pairs, MODES, lambda paired: emit.choose(inputs[2], heights, functools.partial(tile, paired)))
 
-    return operation(types.void, [types.int64, THREE, TWO, THREE, TWO], body)
+    return operation(types.void, [types.int64, THREE, TWO, THREE, types.int64], body)
 
 
-def _emit_tile(emit: Emitter, pairs: int, inputs: Any, panel: Any, sums: Any, ahead: Any, rows: int) -> None:
-    builder = emit.builder
+@intrinsic
+def add_whole_tile(_: Any, pairs: Any, vectors: Any, inputs: Any, panel: Any, sums: Any, ahead: Any) -> Any:
+    """As `multiply_panel`, for `TILE_ROWS` rows and the first `vectors` of each step.
+
+    Each step prefetches `FETCHED_A_STEP` bytes, line after line: `ahead` is (address, bytes a line, bytes of each).
+    """
+
+    def body(emit: Emitter, pairs: ir.Value, vectors: ir.Value, inputs: Any, panel: Any, sums: Any, ahead: Any) -> None:
+        def tile(paired: int, count: int) -> None:
+            _emit_tile(emit, (paired, TILE_ROWS, count), inputs, panel, sums, _prefetcher(emit, _FETCH_BYTES, *ahead))
+
+        counts = range(1, _VECTORS + 1)
+        emit.choose(pairs, MODES, lambda paired: emit.choose(vectors, counts, functools.partial(tile, paired)))
+
+    return operation(types.void, [types.int64, types.int64, TWO, TWO, THREE, THREE], body)
+
+
+def _emit_tile(
+    emit: Emitter, form: tuple[int, int, int], inputs: Any, panel: Any, sums: Any, prefetch_next: Callable[[], None]
+) -> None:
+    builder, (pairs, rows, vectors) = emit.builder, form
     (address, stride), (panel_address, steps), (home, home_stride, begun) = inputs, panel, sums
-    cells = [(row, vector) for row in range(rows) for vector in range(_VECTORS)]
+    cells = [(row, vector) for row in range(rows) for vector in range(vectors)]
     registers = {cell: cgutils.alloca_once(builder, FLOATS) for cell in cells}
     # Four rows share a base, so that the loop needs few address registers and no arithmetic.
     bases = [builder.add(address, builder.mul(I64(row), stride)) for row in range(0, rows, 4)]
@@ -203,17 +212,14 @@ def _emit_tile(emit: Emitter, pairs: int, inputs: Any, panel: Any, sums: Any, ah
         for cell in cells:
             builder.store(emit.load(homes[cell]), registers[cell])
     with cgutils.for_range(builder, steps) as turn:
-        left = emit.opaque(builder.sub(steps, builder.mul(turn.index, I64(UNROLL))))
-        line = emit.at(emit.pointer(ahead[0]), builder.urem(turn.index, I64(STRIP)), ahead[1])
-        fetched = emit.at(line, builder.udiv(turn.index, I64(STRIP)), FETCH_BYTES)
-        for offset in range(0, FETCH_BYTES, LINE):
-            emit.prefetch(emit.at(fetched, offset))
-        first_step = emit.at(emit.pointer(panel_address), turn.index, UNROLL * STEP_BYTES)
-        done = builder.mul(turn.index, I64(UNROLL * 4))
+        left = emit.opaque(builder.sub(steps, builder.mul(turn.index, I64(_UNROLL))))
+        prefetch_next()
+        first_step = emit.at(emit.pointer(panel_address), turn.index, _UNROLL * STEP_BYTES)
+        done = builder.mul(turn.index, I64(_UNROLL * 4))
         moved = [emit.pointer(emit.opaque(builder.add(base, done))) for base in bases]
         first_inputs = [emit.at(moved[row // 4], offsets[row % 4]) for row in range(rows)]
-        for step in range(UNROLL):
-            places = [emit.at(first_step, step * STEP_BYTES + vector * VECTOR_BYTES) for vector in range(_VECTORS)]
+        for step in range(_UNROLL):
+            places = [emit.at(first_step, step * STEP_BYTES + vector * VECTOR_BYTES) for vector in range(vectors)]
             factors = [emit.load(place, INTS if pairs else FLOATS) for place in places]
             for row in range(rows):
                 value = emit.broadcast(emit.load(emit.at(first_inputs[row], step * 4), I32 if pairs else FLOAT))
@@ -225,3 +231,22 @@ def _emit_tile(emit: Emitter, pairs: int, inputs: Any, panel: Any, sums: Any, ah
                 turn.do_break()
     for cell in cells:
         emit.store(builder.load(registers[cell]), homes[cell])
+
+
+def _prefetcher(
+    emit: Emitter, size: int, address: ir.Value, stride: ir.Value, line_bytes: ir.Value
+) -> Callable[[], None]:
+    """What it returns emits a prefetch of the next `size` bytes of lines that lie `stride` apart."""
+    builder = emit.builder
+    line, offset = (cgutils.alloca_once_value(builder, value) for value in (address, I64(0)))
+
+    def prefetch_next() -> None:
+        start, done = builder.load(line), builder.load(offset)
+        for more in range(0, size, LINE):
+            emit.prefetch(emit.at(emit.pointer(builder.add(start, done)), more))
+        done = builder.add(done, I64(size))
+        goes_on = builder.icmp_signed("<", done, line_bytes)
+        builder.store(builder.select(goes_on, start, builder.add(start, stride)), line)
+        builder.store(builder.select(goes_on, done, I64(0)), offset)
+
+    return prefetch_next
