@@ -5,13 +5,14 @@ bits from these whether it is scored alone or in a block.
 """
 
 import functools
+import mmap
 from typing import Any
 
 import numpy as np
 
 from .compiling import compiled
 from .emitter import FLOAT32, ITEM_BYTES, LANES, LINE, PAIRS, VECTOR_BYTES
-from .intrinsics import allocate, even_part, keep_alive, parts, read, record_at, take_ticket, write
+from .intrinsics import allocate, even_part, keep_alive, parts, read, record_at, take_ticket, touch_pages, write
 from .jobs import MATRIX, PRODUCT
 from .shares import count_shares, find_share, finish
 from .tiles import DEPTH, GROUP, PANEL, STEP, STREAMS, add_dots, add_multiples, pack_step, sum_each
@@ -19,7 +20,7 @@ from .vectors import spread, store
 
 _BLOCK = 48  # most input rows that share one pass over the weights
 _BLOCK_BYTES = 5 << 17  # of their inputs, which stay in the second-level cache
-_SPAN_BYTES = 5 << 12  # of a group's inputs, that stay in the first-level cache together
+_SPAN_BYTES = 3 << 12  # of a group's inputs, that stay in the first-level cache as the weights pass through it
 _SHARE_BYTES = 1 << 18  # of weights, for one ticket
 _SHARES_A_THREAD = 4  # at least, so that threads finish together
 _STRIP_SUMS = 8192  # that stay in the first-level cache together
@@ -70,6 +71,7 @@ def dots_worker(storage: int) -> Any:
                 line = min(start, matrix.width - PANEL)  # the last panel overlaps the one before
                 weights = matrix.weight + line * stride
                 ahead = weights + PANEL * stride if start + PANEL < end else next_matrix.weight + next_first * stride
+                touch_pages(ahead, mmap.PAGESIZE, PANEL * stride // mmap.PAGESIZE)
                 for row in range(0, rows, group):
                     height = min(group, rows - row)
                     for cell in range(PANEL * height):

@@ -78,6 +78,13 @@ def prefetch(_: Any, address: Any) -> Any:
     return operation(types.void, [types.int64], lambda emit, address: emit.prefetch(emit.pointer(address)))
 
 
+@helper
+def touch_pages(address: int, stride: int, count: int) -> None:
+    """Have the CPU look up these pages side by side. Met one at a time, each would hold up the prefetches behind it."""
+    for page in range(count):
+        prefetch(address + page * stride)
+
+
 @intrinsic
 def record_at(_: Any, layout: Any, address: Any) -> Any:
     """The record at `address`, in place. `layout` is a structured dtype."""

@@ -23,7 +23,8 @@ DEPTH_UNIT = 64  # the depth is a multiple of this, and each matrix has at least
 
 # A ticket is a block of rows by a share of lines, taken a slab of steps at a time. Its panels and sums stay in the
 # second-level cache.
-_BLOCK, _SHARE, _SLAB = 160, 384, 512
+_BLOCK, _SHARE = 128, 384
+_SLAB = 1024 if LANES == 16 else 512  # CPUs with AVX-512 have a megabyte of that cache
 _SHARES_A_THREAD = 4  # at least, so that threads finish together
 _PANEL_BYTES = _SLAB * STEP_BYTES
 # A spare cache line after each line keeps those of a tile out of one cache set.
