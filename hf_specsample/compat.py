@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import sys
+import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -14,11 +15,13 @@ import transformers as tf
 from accelerate.utils import has_offloaded_params
 from packaging.version import Version
 from torch import Tensor
+from transformers import cache_utils, masking_utils, modeling_layers
 from transformers.activations import ACT2FN, SiLUActivation
 from transformers.generation import utils as generation
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, load_state_dict
 from transformers.pytorch_utils import Conv1D
+from transformers.utils import output_capturing
 
 from .memory import lock
 
@@ -32,7 +35,6 @@ SLIDE_BY_CACHE = {"moshi"}
 PLACE_WINDOW_BY_PASS = {"gpt_neo"}
 # Their own `generate` prepares inputs and hands its keyword arguments on to the standard one.
 FORWARDERS = {"whisper", "blip_2", "instructblip", "instructblipvideo", "granite_speech", "granite_speech_plus"}
-GEMMA_ASSISTANTS = ("Gemma4Assistant", "Gemma4UnifiedAssistant")
 
 # Matched by exact type: a subclass may keep state.
 _STATELESS_NAMES = """
@@ -271,6 +273,13 @@ def context_size(model: tf.PreTrainedModel) -> int | None:
     return next((size for size in sizes if isinstance(size, int) and size > 0), None)
 
 
+def layer_configs(config: tf.PreTrainedConfig) -> list[tf.PreTrainedConfig]:
+    """One for each layer. Where layers differ, as Gemma 4's do, the whole config refuses to give their sizes."""
+    return (
+        list(config.per_layer_config) if config.is_heterogeneous else [config] * getattr(config, "num_hidden_layers", 0)
+    )
+
+
 def rope_settings(model: tf.PreTrainedModel) -> list[dict[str, Any]]:
     """One entry for each kind of layer."""
     settings = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
@@ -386,6 +395,102 @@ def holds_global_defaults(config: tf.GenerationConfig) -> bool:
 
 
 # For trained heads.
+GEMMA_FAMILY = "gemma4"
+GEMMA_ASSISTANTS = {
+    "gemma4_assistant": "Gemma4AssistantForCausalLM",
+    "gemma4_unified_assistant": "Gemma4UnifiedAssistantForCausalLM",
+}
+DFLASH_TYPE, DFLASH_CLASS = "muse_glimmer_assistant", "MuseGlimmerAssistantModel"
+MTP_CLASS = "MtpModel"
+MTP_BORROWS = ("embed_tokens", "shared_head")
+MTP_MIXER = "hyper_connection_mixer"
+MISSING_MTP = "weights are missing"  # in the loader's error
+DROPS_MTP = {"qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"}  # their configs do not tell transformers of the layers
+EMBEDDING_NORM = "embed_norm"
+# Neither is in 5.17, where a list for `output_hidden_states` counts otherwise and the last state is always normed.
+SELECTS_HIDDEN_STATES = hasattr(output_capturing, "selected_hidden_states")
+READS_DROPPED_MTP = hasattr(modeling_layers, "MtpLayerHC")
+
+
+def too_old(need: str, release: str = "5.27") -> ImportError:
+    """`release` is the oldest that is known to serve."""
+    advice = f"pip install 'transformers>={release}'"
+    return ImportError(f"{need}, which transformers {tf.__version__} cannot run and {release} can: {advice}")
+
+
+def head_class(name: str) -> Any:
+    if (kind := getattr(tf, name, None)) is None:
+        raise too_old(f"this head is a {name}", "5.17")
+    return kind
+
+
+def expect_mtp_weights(view: tf.PreTrainedModel, layers: range) -> None:
+    """Have the loader look for those `layers` too: a model's class lists only the numbers in its published sizes."""
+    patterns = [rf"(^|\.)layers\.{index}\." for index in layers]
+    view._keys_to_ignore_on_load_unexpected = {*(view._keys_to_ignore_on_load_unexpected or ()), *patterns}
+    # A model keeps only the conversions that its own weights needed, and the layers' experts may be saved otherwise.
+    view._weight_conversions = tf.conversion_mapping.get_model_conversion_mapping(view)
+
+
+def new_mtp(target: tf.PreTrainedModel) -> Any:
+    return modeling_layers.MtpModel(target, target.config.get_text_config().num_mtp_layers)
+
+
+def load_mtp(target: tf.PreTrainedModel, device: torch.device) -> Any:
+    return modeling_layers.MtpModel.from_pretrained(target, device_map={"": device})
+
+
+def mtp_cache(head: Any) -> tf.Cache:
+    return cache_utils.MtpCache(config=head.config)
+
+
+def mtp_step(
+    head: Any,
+    layer: Any,
+    depth: int,
+    embeddings: Tensor,
+    states: Tensor,
+    positions: Tensor,
+    mask: Tensor | None,
+    cache: tf.Cache,
+) -> Tensor:
+    """One layer of an `MtpModel`. Its own `forward_layer` takes no padding `mask`, and is not in 5.17."""
+    config = layer_configs(head.config)[depth]
+    kind = (getattr(head.config, "layer_types", None) or {depth: "full_attention"})[depth]
+    makers = masking_utils.LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING.get(kind, masking_utils.create_causal_mask)
+    arguments: dict[str, Any] = {CACHE_KEYWORD: cache, "position_ids": positions}
+    masks = {
+        "conv_mask" if part == "linear_attention" else "attention_mask": make(
+            config=config, inputs_embeds=embeddings, attention_mask=mask, layer_idx=depth, **arguments
+        )
+        for part, make in (makers if isinstance(makers, dict) else {kind: makers}).items()
+    }
+    by_kind = {"layer_type": kind} if getattr(head, "has_per_layer_rope", False) else {}
+    turns = None if head.rotary_emb is None else head.rotary_emb(embeddings, position_ids=positions, **by_kind)
+    states = layer(embeddings, states, position_embeddings=turns, **masks, **arguments)
+    return head.shared_post_norm(states) if head.use_shared_post_norm else states
+
+
+def mtp_logits(head: Any, states: Tensor, output: Callable[[Tensor], Tensor]) -> Tensor:
+    return type(head)._project_to_logits(types.SimpleNamespace(config=head.config, shared_head=output), states)
+
+
+def dflash_cache(config: tf.PreTrainedConfig) -> tf.Cache:
+    return cache_utils.DFlashCache(config=config)
+
+
+def dflash_masks(
+    config: tf.PreTrainedConfig, embeddings: Tensor, mask: Tensor | None, cache: tf.Cache, causal: tuple[str, ...]
+) -> dict[str, Any]:
+    """By the kind of layer. The class's own let every guess see the later ones, which the `causal` kinds must not."""
+    makers = {
+        "full_attention": masking_utils.create_bidirectional_mask,
+        "sliding_attention": masking_utils.create_bidirectional_sliding_window_mask,
+    } | {kind: masking_utils.LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING[kind] for kind in causal}
+    arguments = {"config": config, "inputs_embeds": embeddings, "attention_mask": mask, CACHE_KEYWORD: cache}
+    return {kind: makers[kind](**arguments) for kind in set(config.layer_types)}
+
+
 def read_tensors(path: str, device: str) -> dict[str, Tensor]:
     """From a safetensors file, or a pickle that may hold nothing else."""
     return load_state_dict(path, map_location=device, weights_only=True)

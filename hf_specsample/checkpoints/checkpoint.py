@@ -13,7 +13,7 @@ import transformers as tf
 from .adapters import import_peft, with_adapter
 
 _ADAPTER_CONFIG = "adapter_config.json"
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model")
+TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model")
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Checkpoint:
     def tokenizer(self) -> Any:
         """An adapter's own or else its base's. None if neither has one: transformers would make up an empty one."""
         for place in dict.fromkeys([self.name, self.base]):
-            if any(_file(place, name) for name in _TOKENIZER_FILES):
+            if any(_file(place, name) for name in TOKENIZER_FILES):
                 return tf.AutoTokenizer.from_pretrained(place, trust_remote_code=self.trust_remote_code)
         return None
 

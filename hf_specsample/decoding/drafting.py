@@ -14,6 +14,7 @@ from ..drafters.lookup import LookupDrafter
 from ..drafters.model import ModelDrafter
 from ..drafters.other_tokenizer import OtherTokenizerDrafter
 from ..drafters.rows import Rows
+from ..heads.kinds import drafter_of
 from ..memory import lock, memory_of
 from ..models import caches
 from ..models.ranks import Ranks
@@ -43,6 +44,8 @@ def _model_drafter(request: Request, target: Target, rows: Rows, sampler: Sample
     if Ranks(owner).sharded:
         request.fall_back("the draft is sharded over ranks; give each rank a whole one")
         return []
+    if (kind := drafter_of(owner)) is not None:
+        return [kind(owner, target, sampler.draw, _conversation(owner, target.cache), fuse=request.config.fast_kernels)]
     draft = _draft_model(request, target.model)
     options: dict[str, Any] = {"relative_size": lambda: _size(draft) / _size(target.model)}
     options["fuse"] = request.config.fast_kernels and request.draft is not None  # an early exit copies no weights
@@ -64,7 +67,7 @@ def _draft_model(request: Request, target: tf.PreTrainedModel) -> torch.nn.Modul
     return in_eval_mode(draft)
 
 
-def _conversation(owner: torch.nn.Module, cache: Any, early_exit: int | None) -> dict[str, Any]:
+def _conversation(owner: torch.nn.Module, cache: Any, early_exit: int | None = None) -> dict[str, Any]:
     """The draft's side of the conversation in the target's `cache`. It is freed with either the cache or the draft."""
     if not isinstance(cache, tf.Cache):
         return {}

@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import safetensors.torch
 import torch
 import transformers as tf
 
 from .eagle3_network import Eagle3Head, Eagle3Settings, default_taps
-from .files import Saved, require_weights
+from .files import Saved, layer_ids, require_weights
 
 _Value = TypeVar("_Value")
 
@@ -42,9 +42,9 @@ def skeleton(saved: Saved) -> Eagle3Head:
 
 
 def load(saved: Saved, dtype: torch.dtype | None = None) -> Eagle3Head:
-    """On the CPU. With no `dtype` it has that of its saved `fc`."""
+    """On the CPU. With no `dtype` it has the saved one."""
     head, tensors = skeleton(saved), _renamed(saved.tensors())
-    dtype = dtype or tensors["fc.weight"].dtype
+    dtype = dtype or saved.dtype
     kept = {name: tensors[name].to(torch.long if name == "d2t" else dtype) for name in head.state_dict()}
     head.load_state_dict(kept, assign=True)
     ids = head.target_ids()
@@ -112,7 +112,7 @@ def _layer_config(saved: Saved, shapes: Mapping[str, torch.Size]) -> tf.PreTrain
 def _settings(saved: Saved, config: tf.PreTrainedConfig, shapes: Mapping[str, torch.Size]) -> Eagle3Settings:
     given = (saved.config.get("eagle_config") or {}) | saved.config
     width = given.get("target_hidden_size") or config.hidden_size
-    taps, count = _taps(saved.config), shapes["fc.weight"][-1] // width
+    taps, count = _taps(saved), shapes["fc.weight"][-1] // width
     if count != len(taps or default_taps(0)):
         named = f"names {len(taps)}" if taps else f"does not say which; list them there as {_TAPS}"
         raise ValueError(f"the head {saved.name!r} reads {count} of its target's layers, and its config {named}")
@@ -130,11 +130,12 @@ def _settings(saved: Saved, config: tf.PreTrainedConfig, shapes: Mapping[str, to
     )
 
 
-def _taps(config: Mapping[str, Any]) -> tuple[int, ...] | None:
+def _taps(saved: Saved) -> tuple[int, ...] | None:
     """As indices into `hidden_states`. Some publishers count the layers' outputs instead, which is one less."""
-    if ids := config.get(_TAPS):
-        return tuple(ids)
-    if ids := (config.get("eagle_config") or {}).get(_TAPS):
+    config = saved.config
+    if ids := layer_ids(saved, config, _TAPS):
+        return ids
+    if ids := layer_ids(saved, config.get("eagle_config") or {}, _TAPS):
         counts_outputs = ids[0] == 1  # SGLang's rule, as heads of both sorts use this key
         return tuple(index + counts_outputs for index in ids)
-    return tuple(index + 1 for index in config.get("target_layer_ids") or ()) or None
+    return tuple(index + 1 for index in layer_ids(saved, config, "target_layer_ids")) or None

@@ -11,6 +11,7 @@ import transformers as tf
 from torch import Tensor, nn
 
 from .. import compat
+from ..config import is_count
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _NAMED = 4  # tensors in an error message
@@ -34,10 +35,22 @@ class Saved:
             raise OSError(f"{self.name!r} has no config.json, so it holds no head")
         return self._json(path)
 
-    @functools.cached_property
+    @property
     def shapes(self) -> dict[str, torch.Size]:
         """Empty if it has no file of weights."""
-        return {name: tensor.shape for name, tensor in self.tensors("meta").items()}
+        return {name: tensor.shape for name, tensor in self._headers.items()}
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of its largest tensor."""
+        return max(self._headers.values(), key=Tensor.numel).dtype
+
+    def has_weights(self) -> bool:
+        return any(self.path(file) or self.path(f"{file}.index.json") for file in _WEIGHTS)
+
+    @functools.cached_property
+    def _headers(self) -> dict[str, Tensor]:
+        return self.tensors("meta")
 
     def tensors(self, device: str = "cpu") -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
@@ -66,6 +79,14 @@ class Saved:
         if not isinstance(value, dict):
             raise OSError(f"{path} holds no JSON object")
         return value
+
+
+def layer_ids(saved: Saved, settings: Mapping[str, Any], key: str) -> tuple[int, ...]:
+    """From a part of its config. Empty if that gives none."""
+    ids = settings.get(key) or []
+    if not isinstance(ids, list) or not all(map(is_count, ids)):
+        raise ValueError(f"{key} in the config of the head {saved.name!r} must be a list of layer numbers, not {ids!r}")
+    return tuple(ids)
 
 
 def require_weights(name: str, skeleton: nn.Module, shapes: Mapping[str, torch.Size]) -> None:

@@ -33,13 +33,13 @@ def _remembered_copy(draft: nn.Module) -> "Int8Llama | None":
     model = compat.base_model(draft)
     if not _suits(draft, model):
         return None
-    made, fingerprint = memory_of(model).kernels, _fingerprint(model)
+    made, current = memory_of(model).kernels, fingerprint(model)
     known, weights = made.get("int8", (None, None))
-    if known != fingerprint:
+    if known != current:
         weights = None
         made.pop("int8", None)  # so that the old copy is freed first
         weights = _checked_copy(model)
-        made["int8"] = fingerprint, weights
+        made["int8"] = current, weights
     return weights
 
 
@@ -51,14 +51,14 @@ def _suits(draft: nn.Module, model: tf.PreTrainedModel) -> bool:
     if not all(weight.is_cpu for weight in weights) or sum(weight.numel() for weight in weights) < SMALLEST:
         return False
     # The fused step would skip the user's code.
-    return not compat.has_global_hooks() and not any(_runs_users_code(module) for module in model.modules())
+    return not compat.has_global_hooks() and not any(runs_users_code(module) for module in model.modules())
 
 
-def _runs_users_code(module: nn.Module) -> bool:
+def runs_users_code(module: nn.Module) -> bool:
     return compat.has_users_hooks(module) or "forward" in own_state(module)
 
 
-def _fingerprint(model: nn.Module) -> Hashable:
+def fingerprint(model: nn.Module) -> Hashable:
     """Changes with the weights or adapters. Writes through `.data` leave no version, so some values are read too."""
     weights = list(model.parameters())
     versions = tuple((id(weight), 0 if weight.is_inference() else weight._version) for weight in weights)

@@ -27,7 +27,7 @@ class Int8Llama:
         dtype = own_dtype if own_dtype in NUMBERS else torch.float32
 
         def rounded(projection: nn.Module) -> Matrix:
-            return _rounded(*_affine_map(projection, own_dtype), dtype)
+            return rounded_matrix(*_affine_map(projection, own_dtype), dtype)
 
         self.stack = Stack(decoder.layers, dtype, rounded, _window)
         self.layers = len(decoder.layers)
@@ -119,7 +119,7 @@ def _affine_map(layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     return (outputs[:-1] - outputs[-1]).T, outputs[-1]
 
 
-def _rounded(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Matrix:
+def rounded_matrix(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Matrix:
     """With one scale for each line."""
     codes = torch.empty(weight.shape, dtype=torch.int8, device="cpu")
     scales = torch.empty(len(weight), dtype=torch.float32, device="cpu")

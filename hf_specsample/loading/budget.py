@@ -7,6 +7,8 @@ import torch
 import transformers as tf
 from accelerate.utils import calculate_maximum_sizes, get_max_memory
 
+from .. import compat
+
 Device = int | str  # accelerate's names: a GPU's number, "mps" or "cpu"
 _USABLE = 0.9  # of a device's free memory; activations need the rest
 
@@ -22,11 +24,8 @@ class Footprint:
     @classmethod
     def of(cls, model: tf.PreTrainedModel, tokens: int) -> "Footprint":
         weights, (largest_layer, _) = calculate_maximum_sizes(model)
-        text = model.config.get_text_config(decoder=True)
-        heads = getattr(text, "num_attention_heads", None) or 0  # a recurrent model's state does not grow
-        head_size = getattr(text, "head_dim", None) or getattr(text, "hidden_size", 0) // max(heads, 1)
-        key_size = (getattr(text, "num_key_value_heads", None) or heads) * head_size
-        cache = 2 * getattr(text, "num_hidden_layers", 0) * key_size * tokens * model.dtype.itemsize  # keys and values
+        key_size = sum(map(_key_size, compat.layer_configs(model.config.get_text_config(decoder=True))))
+        cache = 2 * key_size * tokens * model.dtype.itemsize  # keys and values
         bits = _bits(getattr(model.config, "quantization_config", None) or {})
         scale = bits / (8 * model.dtype.itemsize) if bits else 1
         return cls(int(weights * scale), int(largest_layer * scale), cache)
@@ -78,6 +77,12 @@ def readable(size: float) -> str:
 
 def label(device: Device | torch.device) -> str:
     return f"GPU {device}" if isinstance(device, int) else str(device)
+
+
+def _key_size(layer: tf.PreTrainedConfig) -> int:
+    heads = getattr(layer, "num_attention_heads", None) or 0  # a recurrent model's state does not grow
+    head_size = getattr(layer, "head_dim", None) or getattr(layer, "hidden_size", 0) // max(heads, 1)
+    return (getattr(layer, "num_key_value_heads", None) or heads) * head_size
 
 
 def _bits(quantization: Mapping[str, int]) -> int | None:

@@ -9,6 +9,8 @@ import torch
 
 from .. import compat, notices
 from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.heads import HeadCheckpoint, PredictionLayers, find_draft
+from ..checkpoints.named import prediction_layers
 from ..config import is_count
 from ..plugin.entry import enable
 from ..text.tokenizers import same_tokens
@@ -19,6 +21,7 @@ STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 _SHARDING = ("tp_plan", "device_mesh", "distributed_config")
 
 Name = str | os.PathLike[str]
+SavedDraft = Checkpoint | HeadCheckpoint | PredictionLayers
 
 
 class TokenizerMismatch(ValueError):
@@ -27,7 +30,7 @@ class TokenizerMismatch(ValueError):
 
 class LoadedDraft(NamedTuple):
     name: str
-    model: Any
+    model: Any  # None if it comes from the target, and `name` is then the `draft` of a `SpeculativeConfig`
     tokenizer: Any  # None if it shares the target's
 
 
@@ -54,6 +57,7 @@ def load_pair(
     """`(target, draft, tokenizer)`, with the target enabled. Each name is a Hub id, a folder or a PEFT adapter.
 
     Args:
+        draft: May also be a trained head. "mtp" is attached to the target, and None is returned for it.
         device_map: With "auto" or another of accelerate's strategies, the draft goes whole on the fastest device that
             holds it and the target is split or offloaded over the rest. A device or a dict places the target as given.
         max_memory: What both models and their caches may take on each device, such as `{0: "20GB", "cpu": "60GB"}`.
@@ -82,6 +86,8 @@ def load_pair(
         advice = "pass other_tokenizer=True here, and tokenizer= and assistant_tokenizer= to generate"
         raise ValueError(f"{error}; to draft through text, {advice}") from None
     loaded_draft = models.drafts[0].model if models.drafts else None
+    if models.drafts and loaded_draft is None:
+        enable(models.target, draft)
     return models.target, loaded_draft, models.tokenizer
 
 
@@ -107,7 +113,7 @@ def load_models(
     if max_memory is not None and not planned:
         raise ValueError('max_memory needs a device_map that plans, such as "auto", and a target that is not sharded')
     target = Checkpoint.find(target_name, trust_remote_code)
-    drafts = [Checkpoint.find(name, trust_remote_code) for name in draft_names]
+    drafts = [_find_draft(name, target) for name in draft_names]
     tokenizer = target.required_tokenizer()
     tokenizers = [_own_tokenizer(draft, target, tokenizer, allowed=other_tokenizer) for draft in drafts]
 
@@ -118,10 +124,20 @@ def load_models(
     notices.log.info("target %s: %s", target.name, _describe(compat.base_model(model)))
     loaded = []
     for draft, device, own in zip(drafts, devices, tokenizers, strict=True):
+        if isinstance(draft, PredictionLayers):
+            prediction_layers(compat.base_model(model))
+            loaded.append(LoadedDraft(draft.name, None, None))
+            continue
         device = compat.input_device(compat.base_model(model)) if device is None else device
         loaded.append(LoadedDraft(draft.name, draft.load(device_map={"": device}, dtype=dtype), own))
         notices.log.info("draft %s: whole on %s", draft.name, label(device))
     return Models(enable(model), loaded, tokenizer)
+
+
+def _find_draft(name: Name, target: Checkpoint) -> SavedDraft:
+    if name == PredictionLayers.name:
+        return PredictionLayers(target)
+    return find_draft(name, target.config, target.trust_remote_code)
 
 
 def _as_dtype(dtype: Any) -> torch.dtype | str:
@@ -131,7 +147,7 @@ def _as_dtype(dtype: Any) -> torch.dtype | str:
     return resolved
 
 
-def _own_tokenizer(draft: Checkpoint, target: Checkpoint, tokenizer: Any, *, allowed: bool) -> Any:
+def _own_tokenizer(draft: SavedDraft, target: Checkpoint, tokenizer: Any, *, allowed: bool) -> Any:
     """The draft's tokenizer if it differs from the target's. A draft saved without one is taken to share it."""
     own = draft.tokenizer()
     if own is None or same_tokens(tokenizer, own):
@@ -143,7 +159,7 @@ def _own_tokenizer(draft: Checkpoint, target: Checkpoint, tokenizer: Any, *, all
 
 def _plan(
     target: Checkpoint,
-    drafts: list[Checkpoint],
+    drafts: list[SavedDraft],
     max_memory: Mapping[Device, int | str] | None,
     dtype: torch.dtype | str,
     cache_tokens: int,

@@ -24,6 +24,7 @@ class Target(ModuleModel):
         self.prompt_kwargs = dict(kwargs)
         self.longest = longest
         self.taps: Sequence[int] = ()
+        self.tap_arguments: dict[str, Any] = {}  # what else its passes need, for the drafter that taps them
         self.check: Callable[[Target], str | None] = lambda _: None  # runs when the first draft is due
         self.fallback: str | None = None  # why no more drafts may be scored
         self._limit: limits.Limit | None = None
@@ -32,7 +33,7 @@ class Target(ModuleModel):
     def read(self, ids: Tensor) -> Scored:
         """Exactly as plain `generate` reads the prompt, in chunks if the call says so."""
         if self.taps:
-            self._trail[-1]["output_hidden_states"] = True
+            self._trail[-1].update({"output_hidden_states": True} | self.tap_arguments)
         chunks: list[dict[int, Tensor]] = []
         watch = (lambda outputs: chunks.append(self._tapped(outputs))) if self.taps else None
         self._length = compat.cached_columns(self.model, self.config, self._trail[-1], ids)

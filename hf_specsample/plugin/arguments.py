@@ -12,6 +12,7 @@ from .. import compat
 from ..config import MOST_DRAFT_TOKENS, SpeculativeConfig, is_count, is_length, rule_of, uses_lookup
 from ..decoding.request import Request
 from ..drafters.early_exit import layer_count
+from ..heads.kinds import is_head
 from ..notices import warn_once
 from ..text.tokenizers import same_tokens
 from .attachment import require_draft
@@ -44,7 +45,7 @@ class Call:
         return name not in self.kwargs and self.setting(name) == getattr(self.base.generation_config, name, None)
 
     def speculates(self) -> bool:
-        return any(self.setting(name) is not None for name in _TRIGGERS)
+        return any(self.setting(name) is not None for name in _TRIGGERS) or bool(self.setting("use_mtp"))
 
     def take(self, name: str) -> Any:
         """Read a setting, and keep it from stock `generate` wherever it was set."""
@@ -63,7 +64,8 @@ def take_request(call: Call, config: SpeculativeConfig) -> Request:
     """Raises for bad options, before any work is done."""
     draft, early_exit = call.take("assistant_model"), call.take("assistant_early_exit")
     if draft is not None:
-        require_draft(draft, "assistant_model")
+        require_draft(draft, "assistant_model", call.base)
+    call.take("speculation_type")  # a head's class says what it is
     if early_exit is not None:
         if draft is not None:
             raise ValueError("give assistant_model or assistant_early_exit, not both")
@@ -78,11 +80,12 @@ def take_request(call: Call, config: SpeculativeConfig) -> Request:
         if not uses_lookup(request.config):
             request.config = dataclasses.replace(request.config, draft_length=0)
     tokenizer, draft_tokenizer = call.kwargs.get("tokenizer"), call.kwargs.pop("assistant_tokenizer", None)
-    if draft is not None and draft_tokenizer is not None:
+    is_model = draft is not None and not is_head(draft)
+    if is_model and draft_tokenizer is not None:
         if tokenizer is None:
             raise ValueError("assistant_tokenizer needs the target's tokenizer too: pass tokenizer=")
         request.tokenizers = None if same_tokens(tokenizer, draft_tokenizer) else (tokenizer, draft_tokenizer)
-    elif draft is not None and abs(_vocabulary_size(draft) - _vocabulary_size(call.base)) > _MOST_PADDING:
+    elif is_model and abs(_vocabulary_size(draft) - _vocabulary_size(call.base)) > _MOST_PADDING:
         warn_once(
             call.base,
             "The draft's vocabulary is far from the target's in size. If its tokenizer differs, little will be "

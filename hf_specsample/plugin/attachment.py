@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from ..checkpoints.named import named_draft, settled
+from ..checkpoints.named import named_draft, prediction_layers, settled
 from ..config import OWN_DRAFTS, as_config
+from ..heads.kinds import is_head, require_fit
 
 
 @dataclass(frozen=True)
@@ -28,16 +29,20 @@ def attach(target: Any, draft: Any, options: dict[str, Any]) -> Attachment:
     is_model = isinstance(draft, torch.nn.Module)
     name = as_config(options | {"draft": None if is_model else draft}).draft
     if is_model:
-        require_draft(draft, "draft")
+        require_draft(draft, "draft", target)
         if any(module is target for module in draft.modules()):
             raise ValueError('the draft is the target itself; for a 4-bit copy of it, pass "self"')
         return Attachment(draft, options)
-    if name is not None and name not in OWN_DRAFTS:
+    if name == "mtp":
+        prediction_layers(target)
+    elif name is not None and name not in OWN_DRAFTS:
         name = settled(name)
         named_draft(name, target)
     return Attachment(None, options if name is None else options | {"draft": name})
 
 
-def require_draft(draft: Any, argument: str) -> None:
-    if not (isinstance(draft, torch.nn.Module) and hasattr(draft, "generate")):
-        raise TypeError(f"{argument} must be a model that can generate, not {type(draft).__name__}")
+def require_draft(draft: Any, argument: str, target: Any) -> None:
+    if not (isinstance(draft, torch.nn.Module) and (hasattr(draft, "generate") or is_head(draft))):
+        advice = "to load a draft or a trained head, give its name to enable or load_pair"
+        raise TypeError(f"{argument} must be a model that can generate, not {type(draft).__name__}; {advice}")
+    require_fit(draft, target.config)

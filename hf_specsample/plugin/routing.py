@@ -3,6 +3,7 @@
 import transformers as tf
 
 from .. import compat
+from ..heads.kinds import is_head
 from .arguments import Call
 
 
@@ -10,13 +11,11 @@ def why_untouched(call: Call) -> str | None:
     """Kinds of speculation that belong to transformers, and get the call exactly as it was made."""
     if call.kwargs.get("custom_generate") is not None:
         return "the call names its own custom_generate"
-    if call.setting("use_mtp"):
-        return "multi-token prediction is left to transformers"
-    if call.setting("speculation_type") == "dflash":
-        return "DFlash drafts are left to transformers"
-    if type(call.kwargs.get("assistant_model")).__name__.startswith(compat.GEMMA_ASSISTANTS):
-        bias = ", which samples with a bias: for the target's own distribution, decode greedily or use another draft"
-        return "Gemma 4 assistants are left to transformers" + (bias if call.setting("do_sample") else "")
+    draft, is_dflash = call.kwargs.get("assistant_model"), call.setting("speculation_type") == "dflash"
+    if is_dflash and draft is not None and not is_head(draft):
+        return f"DFlash drafts of the class {type(draft).__name__} are left to transformers"
+    if (call.setting("use_mtp") or (is_dflash and draft is not None)) and compat.sharing_group(call.base) is not None:
+        return "on a sharded target, multi-token prediction and DFlash are left to transformers"
     if call.setting("assistant_ensemble_weight") is not None:
         return "assistant_ensemble_weight is inexact by design: transformers runs it, and the output changes"
     return None

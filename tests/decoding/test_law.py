@@ -8,10 +8,12 @@ import transformers as tf
 from scipy.stats import chisquare
 
 import hf_specsample
+from hf_specsample.checkpoints.named import prediction_layers
 from hf_specsample.decoding.sampler import Sampler
 from hf_specsample.sampling.noise import Randomness
 
 from .. import toys
+from ..heads import toys as heads
 from ..oracle import plain, speculative
 
 PROMPT, LENGTH, TEMPERATURE = torch.tensor([[1, 2, 0, 1]]), 5, 0.8
@@ -56,6 +58,41 @@ def test_small_batches_follow_the_target(pair, rule):
 @pytest.mark.parametrize("rule", ["rejection", "block"])
 def test_copied_drafts_follow_the_target(pair, rule):
     assert p_value(pair[0], sample((pair[0], None), rule, lookup=True)) > 1e-3
+
+
+@pytest.fixture(scope="module", params=["eagle3", "mtp", "gemma4", "dflash"])
+def with_head(request):
+    """A target and its head. EAGLE-3's vocabulary lacks one of the three tokens."""
+    sizes = dict(vocab_size=3, pad_token_id=None, initializer_range=0.15)
+    if request.param == "gemma4":
+        return heads.gemma4(**sizes)
+    if request.param == "mtp":
+        target, _ = heads.with_mtp(**sizes)
+        return target, prediction_layers(target)
+    head = (
+        heads.eagle3(layer=sizes, taps=(0, 1, 1))
+        if request.param == "eagle3"
+        else heads.dflash(**sizes, target_layer_ids=[0])
+    )
+    return toys.causal_lm(**sizes), head
+
+
+@pytest.mark.parametrize("rule", ["rejection", "block"])
+def test_a_head_follows_the_target(with_head, rule):
+    assert p_value(with_head[0], sample(with_head, rule, calls=3)) > 1e-3
+    stats = hf_specsample.last_stats(with_head[0])
+    assert 0 < stats.accepted < stats.drafted
+
+
+@pytest.mark.parametrize("with_head", ["gemma4"], indirect=True)
+def test_a_head_that_drafts_its_best_token_as_if_sampled_is_caught(with_head, monkeypatch):
+    def greedy(self, draft, logits):
+        probs = (logits / TEMPERATURE).softmax(-1)
+        confidence, token = probs.max(-1, keepdim=True)
+        draft.add(token, confidence, probs)
+
+    monkeypatch.setattr(Sampler, "draw", greedy)
+    assert p_value(with_head[0], sample(with_head, "rejection", calls=3)) < 1e-6
 
 
 def test_lazy_verification_follows_the_target(pair):

@@ -122,17 +122,13 @@ def test_beam_search_runs_without_the_draft_and_honours_the_seed():
         (dict(cache_implementation="paged"), "paged", False),
         (dict(token_healing=True), "token healing", False),
         (dict(synced_gpus=True), "synced_gpus", False),
-        (dict(use_mtp=True), "multi-token prediction", True),
         (dict(speculation_type="dflash"), "DFlash", True),
         (dict(assistant_ensemble_weight=0.5), "inexact by design", True),
         (dict(custom_generate=print), "custom_generate", True),
-        ({}, "Gemma 4", True),
     ],
 )
 def test_what_is_not_handled_goes_to_stock_generate(options, reason, keeps_draft):
     target, draft = toys.pair()
-    if not options:
-        draft.__class__ = type("Gemma4AssistantForCausalLM", (type(draft),), {})
     target.generate = lambda **kwargs: kwargs
     with pytest.warns(UserWarning, match=reason):
         received = speculative(target, draft, fallback=reason, **options)

@@ -1,0 +1,95 @@
+"""Telling a saved head from an ordinary draft, and loading it as a `Checkpoint` would."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers as tf
+
+from .. import compat
+from ..heads import dflash_layouts, eagle3_layouts, mtp_weights
+from ..heads.files import Saved, listed
+from ..heads.kinds import require_fit
+from .checkpoint import TOKENIZER_FILES, Checkpoint
+
+_SIGNS = ("draft_vocab_size", "eagle_config", "dflash_config", "speculators_model_type", "medusa_num_heads")
+_HEAD_CLASS = re.compile("eagle(?!.*generation)|dflash|speculator", re.IGNORECASE)  # not the Eagle vision models
+
+
+@dataclass(frozen=True)
+class HeadCheckpoint:
+    name: str
+    saved: Saved
+    layouts: Any  # the module that reads its kind; None for a Gemma 4 assistant, which transformers reads
+
+    def tokenizer(self) -> None:
+        """A head writes in its target's."""
+
+    def skeleton(self, dtype: torch.dtype | str) -> Any:
+        """The head with no memory behind its weights."""
+        if self.layouts is None:
+            return Checkpoint.find(self.name).skeleton(dtype)
+        return self.layouts.skeleton(self.saved).to(self.saved.dtype if dtype == "auto" else dtype)
+
+    def load(self, *, device_map: dict[str, Any], dtype: torch.dtype | str) -> torch.nn.Module:
+        if self.layouts is not None:
+            return self.layouts.load(self.saved, None if dtype == "auto" else dtype).to(device_map[""])
+        kind = compat.head_class(compat.GEMMA_ASSISTANTS[self.saved.config["model_type"]])
+        head, report = kind.from_pretrained(self.name, device_map=device_map, dtype=dtype, output_loading_info=True)
+        if missing := report["missing_keys"]:
+            raise ValueError(f"the head {self.name!r} lacks weights: {listed(missing)}")
+        return head
+
+
+class PredictionLayers:
+    """The draft that is named "mtp", before its target is loaded."""
+
+    name = "mtp"
+
+    def __init__(self, target: Checkpoint) -> None:
+        mtp_weights.require_layers(target.name, target.config)
+        self._target = target
+
+    def tokenizer(self) -> None:
+        """They write in their target's."""
+
+    def skeleton(self, dtype: torch.dtype | str) -> Any:
+        return mtp_weights.skeleton(self._target.skeleton(dtype))
+
+
+def find_draft(
+    name: str | os.PathLike[str], target: tf.PreTrainedConfig, trust_remote_code: bool
+) -> Checkpoint | HeadCheckpoint:
+    """Raises for a head that is not whole, or was made for another `target`."""
+    if isinstance(name, str | os.PathLike):
+        saved = Saved(os.path.expanduser(name))
+        if saved.path(tf.CONFIG_NAME) and (head := _as_head(saved)):
+            require_fit(head.skeleton("auto"), target)
+            return head
+    return Checkpoint.find(name, trust_remote_code)
+
+
+def _as_head(saved: Saved) -> HeadCheckpoint | None:
+    config = saved.config
+    if (assistant := compat.GEMMA_ASSISTANTS.get(config.get("model_type", ""))) is not None:
+        compat.head_class(assistant)
+        return HeadCheckpoint(saved.name, saved, None)
+    is_declared = any(sign in config for sign in _SIGNS) or config.get("model_type") == compat.DFLASH_TYPE
+    is_named = any(_HEAD_CLASS.search(kind) for kind in config.get("architectures") or ())
+    # To see the tensors of a Hub repository is to download them, which an ordinary draft may yet be spared.
+    if not (is_declared or is_named or os.path.isdir(saved.name)) and any(map(saved.path, TOKENIZER_FILES)):
+        return None
+    if eagle3_layouts.is_eagle3(saved):
+        return HeadCheckpoint(saved.name, saved, eagle3_layouts)
+    if dflash_layouts.is_dflash(saved):
+        return HeadCheckpoint(saved.name, saved, dflash_layouts)
+    if not (is_declared or is_named or "fc.weight" in saved.shapes):
+        return None
+    if not saved.shapes:
+        raise OSError(f"the head {saved.name!r} lacks weights: it has no model.safetensors or pytorch_model.bin")
+    raise ValueError(
+        f"the head {saved.name!r} has an unknown layout, or lacks weights: EAGLE-3 and DFlash heads have fc.weight "
+        f"and a hidden_norm.weight, and this has {listed(saved.shapes)}. EAGLE-1, EAGLE-2 and Medusa are not supported"
+    )

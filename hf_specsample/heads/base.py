@@ -1,0 +1,156 @@
+"""What the drafters of all heads share: tapping the target, and keeping the head's side of the text."""
+
+import contextlib
+import functools
+from collections.abc import Generator
+from typing import Any
+
+import torch
+import transformers as tf
+from torch import Tensor
+
+from .. import compat
+from ..drafters.base import Drafter, Draw
+from ..drafters.draft import Draft
+from ..drafters.rows import Rows
+from ..models.base import Scored
+from ..models.embeddings import nearest_ids
+from ..models.ranks import Ranks
+from ..models.target import Target
+from ..models.views import in_eval_mode
+from ..sampling.vocabulary import align, embeddable
+from .context import MASKED, Context
+from .tapping import ask_for
+
+Guesses = Generator[Tensor, None, None]
+
+COLUMNS_AT_ONCE = 1024  # of a backlog, which bounds the size of a mask
+
+
+class HeadDrafter(Drafter):
+    """A subclass writes `require_fit`, `_open` and `_guesses`."""
+
+    name = "the head"
+
+    def __init__(self, head: Any, target: Target, draw: Draw, conversation: dict[str, Any], *, fuse: bool) -> None:
+        """`conversation` holds the context of the previous turn, and is filled for the next."""
+        self._head: Any = in_eval_mode(head)
+        self._target = target
+        self._draw = draw
+        self._conversation = conversation
+        self._fuse = fuse
+        self._device, self._dtype = compat.input_device(head), head.dtype
+        self._embedding_rows = compat.embedding_rows(target.model)
+        is_cached = isinstance(target.cache, tf.Cache)
+        self._cached = int(target.cache.get_seq_length()) if is_cached else 0  # columns, before this call
+        self._vocab = 0  # the target's
+        self._offset = 0  # the column at which the call's ids begin
+        self._mask: Tensor | None = None  # [batch, columns up to the prompt's end]; None without padding
+        self._padding: Tensor | int = 0  # [batch, 1], its zeros
+        self._context = Context(self._open(), self._cached, self._cached)
+
+    @staticmethod
+    def require_fit(head: Any, target: tf.PreTrainedConfig) -> None:
+        """Raises `Misfit` if `head` was made for another target."""
+
+    def _open(self) -> Any:
+        """Choose the taps, and return an empty cache for the head."""
+        raise NotImplementedError
+
+    def _guesses(self, draft: Draft) -> Guesses:
+        """Logits of [batch, vocab] for each column in turn. The token drawn from one is in `draft` before the next.
+
+        When it is closed, the head's cache must hold nothing that came from a guess.
+        """
+        raise NotImplementedError
+
+    def propose(self, rows: Rows, draft: Draft) -> None:
+        with contextlib.closing(self._guesses(draft)) as guesses:
+            while self._wants_more(draft) and (logits := next(guesses, None)) is not None:
+                self._draw(draft, align(logits.to(draft.ids.device), self._vocab))
+
+    def observe(self, rows: Rows, scored: Scored) -> None:
+        parts = [scored.states[tap].to(self._device, self._dtype) for tap in self.taps]
+        width = parts[0].shape[1]
+        if not self._vocab:
+            self._vocab = scored.logits.shape[-1]
+            self._begin(rows.ids[:, : scored.end], self._cached + width)
+        standing = width - (scored.end - (rows.length - 1))
+        self._context.unread.append(torch.cat([part[:, :standing] for part in parts], -1))
+        if rows.done:
+            self._context.text = self._masked(self._text(rows.ids))
+            self._conversation["context"] = self._context
+
+    def backlog(self, rows: Rows) -> float:
+        return (self._context.end - self._context.start) * self._relative_size
+
+    def _wants_more(self, draft: Draft) -> bool:
+        return draft.wants_more()
+
+    def _tap(self, taps: tuple[int, ...], **arguments: Any) -> None:
+        """`arguments` are what else the target's passes need."""
+        self.taps = taps
+        ask_for(self._target, taps, arguments)
+
+    def _lender(self) -> tf.PreTrainedModel:
+        """The target, for a head that borrows its embedding or its output layer."""
+        if Ranks(self._target.model).sharded:
+            raise ValueError("it borrows layers from the target, which is sharded over ranks")
+        return self._target.model
+
+    def _begin(self, prompt: Tensor, columns: int) -> None:
+        """After the pass over `prompt`, which left that many `columns` in the target's cache."""
+        self._offset = columns - prompt.shape[1]
+        mask = self._target.prompt_kwargs.get("attention_mask")
+        if isinstance(mask, Tensor) and mask.ndim == 2 and not mask.all():
+            self._mask = torch.nn.functional.pad(mask.to(self._device, torch.bool), (columns - mask.shape[1], 0))
+            self._padding = (~self._mask).sum(1, keepdim=True)
+        earlier = self._conversation.pop("context", None)
+        repeated = prompt[:, : max(self._cached - self._offset, 0)].to(self._device)
+        if earlier is not None and earlier.resume(self._cached, self._masked(repeated, self._offset)):
+            self._context = earlier
+
+    def _text(self, ids: Tensor) -> Tensor:
+        """The token of every column."""
+        ids = ids.to(self._device)
+        return torch.cat([self._earlier_text.expand(len(ids), -1), ids], 1) if self._offset else ids
+
+    @functools.cached_property
+    def _earlier_text(self) -> Tensor:
+        """Of the columns before the call's ids: a prompt of embeddings, or turns that only the cache still holds."""
+        embeddings = self._target.prompt_kwargs.get("inputs_embeds")
+        if embeddings is not None:
+            known = nearest_ids(self._target.model, embeddings)
+        elif self._context.text is not None:
+            known = self._context.text[:, : self._offset]
+        else:
+            known = torch.zeros((1, 0), dtype=torch.long, device=self._device)
+        return torch.nn.functional.pad(known.to(self._device), (self._offset - known.shape[1], 0))
+
+    def _tokens(self, draft: Draft, start: int, end: int) -> Tensor:
+        """[batch, end - start], for the target's embedding."""
+        return embeddable(self._text(draft.ids)[:, start:end], self._embedding_rows)
+
+    def _real(self, start: int, end: int) -> Tensor | None:
+        """[batch, end - start], whether each column is not padding. None if the text has no padding."""
+        if self._mask is None:
+            return None
+        return torch.nn.functional.pad(self._mask, (0, max(end - self._mask.shape[1], 0)), value=True)[:, start:end]
+
+    def _positions(self, start: int, end: int) -> Tensor:
+        """[batch or 1, end - start], as `generate` numbers the columns."""
+        if self._mask is not None and start < self._mask.shape[1]:
+            real: Any = self._real(0, end)
+            return (real.cumsum(1)[:, start:] - 1).clamp(min=0)
+        return torch.arange(start, end, device=self._device)[None] - self._padding
+
+    def _masked(self, text: Tensor, start: int = 0) -> Tensor:
+        real = self._real(start, start + text.shape[1])
+        return text if real is None else text.masked_fill(~real, MASKED)
+
+    @functools.cached_property
+    def _relative_size(self) -> float:
+        sizes = [
+            sum(weight.numel() for weight in part.parameters()) for part in (self._head.layers, self._target.model)
+        ]
+        return sizes[0] / sizes[1]
