@@ -55,7 +55,7 @@ _RECURRENT_LAYERS = ("linear_attention", "conv", "mamba", "mlp", "moe")
 # Attributes of a module.
 FORWARD_NAMES = {"forward", "_old_forward"}
 BOUND_TO_A_MODEL = {"generate", "_compiled_call", "_last_compile_config", "_compiled_call_impl"}
-SET_BY_GENERATE = {"_output_capturing_hooks_installed", "_previous_max_cache_length", "prepare_inputs_for_generation"}
+SET_BY_GENERATE = {"_output_capturing_hooks_installed", "_previous_max_cache_length"}
 SET_BY_GENERATE |= {"config", "generation_config"}  # and long to read
 
 _MORE_GRAPHS = 3  # times torch's limit: plain's own, as many for wide passes, and as many for the draft
@@ -354,6 +354,17 @@ def hooks(module: torch.nn.Module | None) -> list[Any]:
     else:
         found = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
     return [hook for hook in found if not (getattr(hook, "__module__", None) or "").startswith("transformers.")]
+
+
+def functions_behind(kinds: set[type]) -> list[Any]:
+    """All that a monkeypatch may replace in a pass through modules of these classes, other than on the modules."""
+    classes = {base for kind in kinds for base in kind.__mro__}
+    sources = {kind.__module__ for kind in kinds if kind.__module__.startswith("transformers")}
+    owners = [*classes, *(sys.modules[name] for name in sources & sys.modules.keys()), torch.nn.functional]
+    values = [value for owner in owners for value in list(vars(owner).values())]
+    values += map(type, torch.overrides._get_current_function_mode_stack())
+    values += ALL_ATTENTION_FUNCTIONS.values()
+    return [value for value in values if isinstance(value, types.FunctionType | functools.partial | type)]
 
 
 def skip_hooks(view: torch.nn.Module) -> None:

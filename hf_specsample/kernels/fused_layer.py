@@ -89,7 +89,7 @@ class FusedLayer:
 
 
 def _is_plain_call(kwargs: dict[str, Any]) -> bool:
-    if not is_inference() or compat.has_global_hooks():
+    if not is_inference() or compat.has_global_hooks() or kwargs.get("is_causal") is False:
         return False
     if torch.get_num_threads() > 1 and not threads.launcher():
         return False  # the modules' products can still use a pool of Python threads

@@ -10,7 +10,7 @@ import transformers as tf
 from torch import Tensor
 
 from .. import compat
-from ..introspection import state_saved
+from ..introspection import state_saved, summary
 from ..memory import lock, memory_of
 from ..notices import survived
 from ..sampling.distance import distance
@@ -36,7 +36,7 @@ def why_not_exact(target: Target, rows: int) -> str | None:
     if reason := obstacles.in_call(target):
         return reason
     model, cache = target.model, target.cache
-    state = fingerprint(model)
+    state = fingerprint(model), frozenset((name, summary(value)) for name, value in _options(target).items())
     # Hooks may hold something for each row, as PEFT's do for `adapter_names`.
     rows = rows if rows <= 2 or attachments(model) else 2
     call = (rows, _padding(target), type(caches.decoder_side(cache)), caches.kinds(cache), _tolerance(model))
@@ -104,7 +104,7 @@ def _distances(model: tf.PreTrainedModel, call: Target, rows: int) -> tuple[floa
 
 
 def _after_prompt(model: tf.PreTrainedModel, call: Target, ids: Tensor) -> Target:
-    """A target that has read `ids` the way that `call` read its prompt: same padding, same kind of cache."""
+    """A target that has read `ids` the way that `call` read its prompt: same padding, kind of cache and options."""
     kwargs = call.kwargs
     settings: dict[str, Any] = {"use_cache": kwargs.get("use_cache", True), "disable_compile": True}
     if (cache := _cache_like(call)) is not None:
@@ -124,7 +124,7 @@ def _after_prompt(model: tf.PreTrainedModel, call: Target, ids: Tensor) -> Targe
             settings["attention_mask"] = kwargs["attention_mask"][first]
     prompt = None if model.config.is_encoder_decoder else ids
     config, kwargs = compat.prepared(model, prompt, max_length=_LENGTH + 1, **settings)
-    target = Target(model, config, kwargs, longest=_STEPS + _JUNK)
+    target = Target(model, config, _options(call) | kwargs, longest=_STEPS + _JUNK)
     target.read(ids)
     return target
 
@@ -146,6 +146,11 @@ def _padding(target: Target) -> bool | None:
     """Whether the call's mask hides any column; None if it has no mask."""
     mask = target.kwargs.get(compat.mask_name(target.model))
     return not mask.all() if isinstance(mask, Tensor) else None
+
+
+def _options(target: Target) -> dict[str, Any]:
+    """The call's arguments for `forward` that suit any text, such as `is_causal`."""
+    return {name: value for name, value in target.prompt_kwargs.items() if isinstance(value, int | float | str)}
 
 
 def _tolerance(model: tf.PreTrainedModel) -> float:

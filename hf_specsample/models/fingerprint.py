@@ -1,5 +1,6 @@
 """What a model is at this moment, as far as that can change how it scores a draft. Weights' values do not count."""
 
+import weakref
 from typing import Any
 
 import transformers as tf
@@ -13,10 +14,14 @@ _BOOKKEEPING = {*vars(nn.Module()), *compat.BOUND_TO_A_MODEL, *compat.SET_BY_GEN
 
 
 def fingerprint(model: tf.PreTrainedModel) -> tuple[Any, ...]:
-    """It changes with hooks, patched or replaced modules, adapters and quantisation. It refers to no model."""
-    modules = tuple(map(_module, model.modules()))
+    """It changes with hooks, patched code, replaced modules, adapters and quantisation. It refers to no model."""
+    modules = list(model.modules())
+    kinds = set(map(type, modules))
+    code = frozenset(map(weakref.ref, compat.functions_behind(kinds)))
+    switches = frozenset(summary(kind.forward) for kind in kinds if not compat.is_stock(kind.forward))
     hooks = tuple(map(_hook, _telling_hooks(None)))
-    return modules, hooks, compat.attention_kind(model), type(compat.adapter_config(model))
+    configs = summary(model.config), summary(model.config.get_text_config(decoder=True))
+    return tuple(map(_module, modules)), code, switches, hooks, configs, type(compat.adapter_config(model))
 
 
 def attachments(model: nn.Module) -> list[Any]:
@@ -29,7 +34,7 @@ def _module(module: nn.Module) -> tuple[Any, ...]:
     state = own_state(module)
     attributes = frozenset((name, summary(state[name])) for name in state.keys() - _BOOKKEEPING)
     weights = tuple((type(weight), weight.dtype) for weight in compat.own_weights(module))
-    return type(module), type(module).forward, attributes, weights, *map(_hook, _telling_hooks(module))
+    return type(module), attributes, weights, *map(_hook, _telling_hooks(module))
 
 
 def _telling_hooks(module: nn.Module | None) -> list[Any]:

@@ -1,12 +1,15 @@
 """The verdict that a target may be scored in blocks holds for the model as it now is, and for the call at hand."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import pytest
 import torch
 import transformers as tf
 from torch import nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.llama import modeling_llama
 
 from .. import families, toys
 from ..clocks import priced
@@ -75,10 +78,61 @@ def replaced_class(model):
     norm.__class__ = kind
 
 
-@pytest.mark.parametrize(
-    "change",
-    [hook, pre_hook, global_hook, global_pre_hook, patched_forward, patched_class, replaced_module, replaced_class],
-)
+def patched_call(model):
+    kind = type(model.model.norm)
+    return mock.patch.object(kind, "__call__", lambda self, states: mixed(self.forward(states)))
+
+
+def patched_function(model):
+    rotate = modeling_llama.rotate_half
+    return mock.patch.object(modeling_llama, "rotate_half", lambda states: rotate(states) + states.mean(2, True))
+
+
+def patched_torch(model):
+    silu = nn.functional.silu
+    return mock.patch.object(nn.functional, "silu", lambda states: mixed(silu(states)))
+
+
+class function_mode(torch.overrides.TorchFunctionMode):
+    def __init__(self, model):
+        super().__init__()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        return mixed(result) if function is nn.functional.silu else result
+
+
+@contextlib.contextmanager
+def registered_attention(model):
+    sdpa = ALL_ATTENTION_FUNCTIONS["sdpa"]
+    tf.AttentionInterface.register("sdpa", lambda *args, **kwargs: (mixed(sdpa(*args, **kwargs)[0]), None))
+    try:
+        yield
+    finally:
+        tf.AttentionInterface.register("sdpa", sdpa)
+
+
+def patched_inputs(model):
+    prepare = model.prepare_inputs_for_generation
+
+    @functools.wraps(prepare)
+    def with_the_last_token_changed(*args, **kwargs):
+        inputs = prepare(*args, **kwargs)
+        return inputs | dict(input_ids=nn.functional.pad(inputs["input_ids"][:, :-1], (0, 1), value=5))
+
+    return mock.patch.object(model, "prepare_inputs_for_generation", with_the_last_token_changed)
+
+
+def two_way_config(model):
+    return mock.patch.object(model.config, "is_causal", False, create=True)
+
+
+HOOKS = [hook, pre_hook, global_hook, global_pre_hook, function_mode]
+PATCHES = [patched_forward, patched_class, patched_call, patched_function, patched_torch, patched_inputs]
+REPLACEMENTS = [replaced_module, replaced_class, registered_attention, two_way_config]
+
+
+@pytest.mark.parametrize("change", HOOKS + PATCHES + REPLACEMENTS)
 def test_a_change_to_a_used_model_stops_speculation_for_as_long_as_it_lasts(change):
     target, draft = toys.pair(noise=0)
     assert_same(target, draft, **CALL)
@@ -146,6 +200,14 @@ def test_the_check_is_of_the_kind_of_call_that_is_made(goes_wrong, sound, unsoun
     assert_same(target, draft, **CALL | sound)
     assert_same(target, draft, fallback=INEXACT, **CALL | unsound)
     assert_same(target, draft, **CALL | sound)
+
+
+@pytest.mark.parametrize("sizes", [{}, toys.WIDE], ids=["modules", "kernels"])
+def test_the_check_gets_the_calls_own_options(sizes):
+    target, draft = toys.pair(noise=0, **sizes)
+    assert_same(target, draft, **CALL)
+    assert_same(target, draft, fallback=INEXACT, is_causal=False, **CALL)
+    assert_same(target, draft, **CALL)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
