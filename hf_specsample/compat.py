@@ -121,11 +121,11 @@ def extended(model: tf.PreTrainedModel, outputs: Any, kwargs: dict[str, Any]) ->
     )
 
 
-def restore_block(inputs: dict[str, Any], block: Tensor, model: tf.PreTrainedModel) -> None:
+def untrim_ids(inputs: dict[str, Any], ids: Tensor, model: tf.PreTrainedModel) -> None:
     """PEFT's prompt learning trims the ids to the last one, assuming a single step."""
     name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
     if inputs.get(name) is not None and inputs[name].shape[1] == 1:
-        inputs[name] = block.to(inputs[name].device).contiguous()
+        inputs[name] = ids.to(inputs[name].device).contiguous()
 
 
 def compiles(model: tf.PreTrainedModel, config: tf.GenerationConfig, kwargs: dict[str, Any]) -> bool:
@@ -158,11 +158,16 @@ def uncompiled(model: torch.nn.Module) -> Iterator[None]:
         yield
 
 
+def runs_compiled(model: tf.PreTrainedModel, config: tf.GenerationConfig, kwargs: dict[str, Any]) -> bool:
+    """Whether this call's steps are compiled, by `generate` or by the user."""
+    return compiles(model, config, kwargs) or any(map(_is_compiled_by_user, model.modules()))
+
+
 def room_for_more_graphs(
     model: tf.PreTrainedModel, config: tf.GenerationConfig, kwargs: dict[str, Any]
 ) -> contextlib.AbstractContextManager[Any]:
     """torch compiles a function in eight versions at most, and with `fullgraph` raises at the ninth."""
-    if not (compiles(model, config, kwargs) or any(map(is_compiled, model.modules()))):
+    if not runs_compiled(model, config, kwargs):
         return contextlib.nullcontext()
     settings = torch._dynamo.config
     return settings.patch(cache_size_limit=_MORE_GRAPHS * settings.cache_size_limit)
@@ -568,10 +573,12 @@ OFFLOADED_FORWARD = "_old_forward"
 
 def is_compiled(module: torch.nn.Module) -> bool:
     """Whether `torch.compile` traces this module, in any of the ways to ask for that."""
+    return "_compiled_call" in vars(module) or _is_compiled_by_user(module)
+
+
+def _is_compiled_by_user(module: torch.nn.Module) -> bool:
     state = vars(module)
-    in_place = state.get("_compiled_call_impl") is not None
-    by_generate = "_compiled_call" in state
-    return in_place or by_generate or hasattr(state.get("forward"), "_torchdynamo_orig_callable")
+    return state.get("_compiled_call_impl") is not None or hasattr(state.get("forward"), "_torchdynamo_orig_callable")
 
 
 def has_global_hooks() -> bool:

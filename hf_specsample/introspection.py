@@ -8,10 +8,12 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdRef
 
 _SETTINGS = (bool, float, str, type(None))
+_MOST_CALLS = 3  # how far the functions that a hook calls are followed
+_LIBRARIES = ("torch", "transformers", "accelerate", "peft", __name__.partition(".")[0])
 _UNSET = types.CellType()  # equal to any cell whose variable has no value yet
 
 
@@ -26,7 +28,7 @@ def summary(value: Any) -> Any:
         identity: Any = WeakIdRef(function)
     except TypeError:  # some built-in callables, which live for ever
         identity = id(function)
-    return identity, *map(_setting, _state_of(value))
+    return identity, *(_setting(held) for part in _parts(value) for held in _held_by(part))
 
 
 def is_blind(hook: Any) -> bool:
@@ -35,28 +37,67 @@ def is_blind(hook: Any) -> bool:
 
 
 def state_saved(hooks: Iterable[Any]) -> Callable[[], None]:
-    """A way to put back what `hooks` keep in their closures and on their objects, one level deep."""
-    hooks = list(hooks)
-    cells = [(cell, cell.cell_contents) for hook in hooks for cell in _cells(hook)]
-    holders = [_contents(value) for hook in hooks for value in _state_of(hook)]
+    """A way to put back what `hooks` keep in their variables and on their objects, one level deep."""
+    parts = [part for hook in hooks for part in _parts(hook)]
+    cells = [(cell, cell.cell_contents) for part in parts for cell in _cells(part)]
+    variables = [(_function(part).__globals__, found) for part in parts if (found := _globals(part))]
+    holders = [_contents(value) for part in parts for value in _held_by(part)]
     containers = [(holder, copy.copy(holder)) for holder in holders if isinstance(holder, dict | list)]
 
     def restore() -> None:
         for cell, value in cells:
             cell.cell_contents = value
+        for namespace, found in variables:
+            namespace.update(found)
         for container, saved in containers:
-            if isinstance(container, list):
-                container[:] = saved
-            else:
-                container.update(saved)
+            _refill(container, saved)
 
     return restore
 
 
-def _state_of(function: Any) -> list[Any]:
-    """Where a hook keeps a switch, a strength or a count."""
-    owner = getattr(function, "__self__", function)
-    return [*(cell.cell_contents for cell in _cells(function)), owner]
+def _refill(container: Any, saved: Any) -> None:
+    if isinstance(container, list):
+        container[:] = saved
+        return
+    for key in container.keys() - saved.keys():
+        del container[key]
+    for key, value in saved.items():  # a Counter's `update` would add
+        container[key] = value
+
+
+def _parts(hook: Any, calls: int = _MOST_CALLS) -> list[Any]:
+    """`hook`, and the functions that it wraps or calls."""
+    inner = [value for value in _held_by(hook) if value is not hook and _is_users_function(value)] if calls else []
+    return [hook, *(part for value in inner for part in _parts(value, calls - 1))]
+
+
+def _is_users_function(value: Any) -> bool:
+    if isinstance(value, types.FunctionType | types.MethodType):
+        return (value.__module__ or "").partition(".")[0] not in _LIBRARIES
+    return isinstance(value, functools.partial)
+
+
+def _held_by(hook: Any) -> list[Any]:
+    """Where it keeps a switch, a strength or a count."""
+    if isinstance(hook, functools.partial):
+        return [hook.func, *hook.args, *hook.keywords.values()]
+    held = [*(cell.cell_contents for cell in _cells(hook)), getattr(hook, "__self__", hook)]
+    if _is_users_function(function := _function(hook)):
+        held += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values(), *_globals(hook).values()]
+    return held
+
+
+def _function(hook: Any) -> Any:
+    """The Python function that runs when `hook` is called, if there is one."""
+    function = getattr(hook, "__func__", hook)
+    function = function if isinstance(function, types.FunctionType) else type(hook).__call__
+    return function if isinstance(function, types.FunctionType) else None
+
+
+def _globals(hook: Any) -> dict[str, Any]:
+    if not _is_users_function(function := _function(hook)):
+        return {}
+    return {name: function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__}
 
 
 def _cells(function: Any) -> list[types.CellType]:
@@ -67,18 +108,31 @@ def _cells(function: Any) -> list[types.CellType]:
 def _contents(value: Any) -> Any:
     """An object's attributes. Those of modules and classes belong to more than one hook."""
     is_shared = isinstance(value, nn.Module | types.ModuleType | type)
-    return value if is_shared else getattr(value, "__dict__", value)
+    return value if is_shared or isinstance(value, dict | list) else getattr(value, "__dict__", value)
 
 
 def _setting(value: Any) -> Any:
-    """Flags, rates and names count in full. Integers are often counters, so only whether they are zero does."""
+    """Flags, rates and names count in full. Of integers, often counters, and of vectors, only being zero does."""
     if isinstance(value, _SETTINGS):
         return value
     if isinstance(value, int):
         return bool(value)
+    if isinstance(value, Tensor):
+        return bool(value.any()) if _is_vector(value) else Tensor
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], bool | float):  # a box for a flag
+        return value[0]
     if isinstance(contents := _contents(value), dict):
-        return type(value), *(_setting(part) for part in contents.values() if isinstance(part, (*_SETTINGS, int)))
+        return type(value), *map(_setting, filter(_is_setting, list(contents.values())))
     return type(value)
+
+
+def _is_setting(value: Any) -> bool:
+    return isinstance(value, (*_SETTINGS, int)) or _is_vector(value)
+
+
+def _is_vector(value: Any) -> bool:
+    """A strength, or a direction to steer in."""
+    return isinstance(value, Tensor) and value.ndim <= 1 and not value.is_meta
 
 
 @functools.lru_cache(maxsize=256)

@@ -19,8 +19,8 @@ class Memory:
 
     stats: SpeculativeStats | None = None  # of the latest call
     warned: set[str] = field(default_factory=set)
-    # Of a target: the self-check's verdicts, by the state of the model and the kind of call.
-    verdicts: dict[Any, str | None] = field(default_factory=dict)
+    # Of a target: the self-check's findings, by the state of the model and the kind of call.
+    findings: dict[Any, str | None] = field(default_factory=dict)
     # Of a target: measured costs and acceptance, by the draft and then by the kind of call.
     experience: MutableMapping[nn.Module, dict[Any, Any]] = field(default_factory=weakref.WeakKeyDictionary)
     # Of a target: the drafts that were loaded for it, each with its device, by name.

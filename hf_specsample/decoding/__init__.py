@@ -1,1 +1,1 @@
-"""The round: propose, score, verify, commit."""
+"""The round: draft, score, verify, keep."""

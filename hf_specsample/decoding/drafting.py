@@ -1,6 +1,7 @@
 """Which drafters a call gets."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,14 +29,19 @@ from .sampler import Sampler
 
 def make_drafters(request: Request, target: Target, rows: Rows, sampler: Sampler) -> list[Drafter]:
     """This comes before the first token, so nothing here reads the prompt or copies weights."""
-    drafters: list[Drafter] = []
+    makers: list[Callable[[Request, Target, Rows, Sampler], list[Drafter]]] = []
     if request.draft is not None or request.early_exit is not None:
+        makers.append(_model_drafter)
+    if uses_lookup(request.config):
+        makers.append(lambda *_: [LookupDrafter()])
+    if not makers:
+        request.fall_back("there is no draft, and lookup is off; pass assistant_model, or set lookup=True")
+    drafters: list[Drafter] = []
+    for make in makers:
         try:
-            drafters += _model_drafter(request, target, rows, sampler)
+            drafters += make(request, target, rows, sampler)
         except Exception as error:  # a draft must never be the reason that a call fails
             request.fall_back(survived("setting up the draft", error))
-    if uses_lookup(request.config):
-        drafters.append(LookupDrafter())
     return drafters
 
 

@@ -22,6 +22,7 @@ def rounds(
     # The pass over the prompt is a round with an empty draft, so the first token waits for nothing else.
     draft = rows.draft(0)
     scored = target.read(rows.ids)
+    rows.vocab = scored.logits.shape[-1]
     while True:
         rows.count_round(draft)
         yield from sampler.verify(rows, draft, scored)

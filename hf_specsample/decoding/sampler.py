@@ -13,6 +13,7 @@ from ..models.base import Scored
 from ..models.ranks import Ranks
 from ..sampling import rules
 from ..sampling.noise import Randomness, SharedNoise
+from ..sampling.vocabulary import align
 from ..stats import Origin
 from .processors import Processor, apply, is_stateless
 
@@ -54,6 +55,7 @@ class Sampler:
 
     def draw(self, draft: Draft, logits: Tensor) -> None:
         """Add a column to `draft`, drawn from `logits`, [batch, vocab], which are left as they are."""
+        logits = align(logits.to(draft.ids.device), draft.vocab)
         broken = ~logits.amax(-1).isfinite().all()
         draft.broken = broken if draft.broken is None else draft.broken | broken
         logits = logits.float().nan_to_num(nan=0.0, posinf=0.0, neginf=-torch.inf)

@@ -22,7 +22,7 @@ class Drafter(Protocol):
 
     name: str  # in warnings, as in "the draft failed", and as the key of its measured cost and acceptance
     taps: tuple[int, ...] = ()  # the target's hidden states that it reads, as indices into `hidden_states`
-    is_free: bool = False  # it takes no time and draws nothing, so it is asked every round, and may then be passed over
+    is_free: bool = False  # it takes no time, so it is asked every round, and may then be passed over
 
     def propose(self, rows: Rows, draft: Draft) -> None:
         """Fill the empty `draft`: a column at a time while `draft.wants_more()`, or `draft.planned` columns at once."""

@@ -18,6 +18,7 @@ class Draft:
 
     ids: Tensor  # [batch, start + length]: the committed tokens, then the draft's
     start: int
+    vocab: int  # the target's
     open: np.ndarray  # [batch, room], whether a row needs a guess there; elsewhere its token is already decided
     decided: Tensor | None = None  # [batch, room + 1], those tokens and UNDECIDED; None if all rows need guesses
     planned: int = 0  # the length that is expected to pay best
@@ -49,12 +50,14 @@ class Draft:
         Confidence runs from 0, for a row with no guess, to 1. It only steers the length of the draft.
         """
         space = self.room - self.length
-        tokens = upload(tokens[:, :space], self.ids.device)
+        tokens = upload(tokens[:, :space], self.ids.device).clamp(0, self.vocab - 1)
         if self.decided is not None:
             tokens = overrule(tokens, self.decided[:, self.length : self.length + tokens.shape[1]])
-        self.probs += [probs] * tokens.shape[1]
-        self.confidence += confidence[:, :space].unbind(1)
+        columns = confidence[:, :space].float().expand_as(tokens).unbind(1)
+        # Nothing changes before the last step that can raise, so a drafter's error leaves a whole draft.
         self.ids = torch.cat([self.ids, tokens.to(self.ids.dtype)], 1)
+        self.probs += [probs] * len(columns)
+        self.confidence += columns
 
     def cut(self, length: int) -> None:
         self.ids = self.ids[:, : self.start + length]

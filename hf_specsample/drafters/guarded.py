@@ -28,6 +28,9 @@ class Guarded(Drafter):
     def propose(self, rows: Rows, draft: Draft) -> None:
         """What it drafted before an error stays: to discard a token for what followed from it would bias the text."""
         self._call(self._drafter.propose, rows, draft)
+        if self.is_free:
+            # It may be passed over for what it drew, which is exact only if its tokens count as not drawn.
+            draft.probs = [None] * draft.length
         self._broken = None if draft.broken is None else download(draft.broken)
 
     def observe(self, rows: Rows, scored: Scored) -> None:

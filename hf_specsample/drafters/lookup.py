@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from ..models.base import Scored
 from .base import Drafter
 from .draft import Draft
 from .rows import Rows
@@ -70,23 +69,20 @@ class LookupDrafter(Drafter):
 
     def __init__(self) -> None:
         self._matchers: list[Matcher] = []
-        self._vocab = 0
-
-    def observe(self, rows: Rows, scored: Scored) -> None:
-        self._vocab = scored.logits.shape[-1]
 
     def propose(self, rows: Rows, draft: Draft) -> None:
         self._matchers = self._matchers or [Matcher() for _ in rows.texts]
         tokens = np.zeros(draft.open.shape, np.int64)
         confidence = np.zeros(draft.open.shape, np.float32)
         for row, (text, matcher) in enumerate(zip(rows.texts, self._matchers, strict=True)):
-            for place, guess in zip(np.flatnonzero(draft.open[row]), self._copy(text, matcher), strict=False):
+            guesses = self._copy(text, matcher, draft.vocab)
+            for place, guess in zip(np.flatnonzero(draft.open[row]), guesses, strict=False):
                 tokens[row, place], confidence[row, place] = guess
         if confidence.any():
             length = np.flatnonzero(confidence.any(0))[-1] + 1
             draft.add(torch.from_numpy(tokens[:, :length]), torch.from_numpy(confidence[:, :length]))
 
-    def _copy(self, text: Sequence[int], matcher: Matcher) -> Iterator[tuple[int, float]]:
+    def _copy(self, text: Sequence[int], matcher: Matcher, vocab: int) -> Iterator[tuple[int, float]]:
         """The tokens that followed the match, each with the confidence in it."""
         for token in text[matcher.size :]:
             matcher.add(token)
@@ -95,6 +91,6 @@ class LookupDrafter(Drafter):
             return
         for matched in itertools.count(length):
             token = text[end + (matched - length) % (len(text) - end)]  # a copy that overlaps itself repeats
-            if not 0 <= token < self._vocab:  # such as an image's placeholder, which the target cannot write
+            if not 0 <= token < vocab:  # such as an image's placeholder, which the target cannot write
                 return
             yield token, matched / (matched + _EVEN_ODDS)

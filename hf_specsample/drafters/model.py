@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .. import compat
 from ..models.base import Model, Scored
-from ..models.drafts import Held, Inputs, is_text, open_draft
-from ..sampling.vocabulary import align, embeddable
+from ..models.drafts import Inputs, is_text, open_draft
+from ..sampling.vocabulary import embeddable
 from .base import Drafter, Draw
 from .draft import Draft
 from .rows import Rows
@@ -51,18 +51,15 @@ class ModelDrafter(Drafter):
         self._model: Model | None = None
         self._first = 0  # the column of the text at which the model's begins
         self._prompt_length: int | None = None  # of the call's ids
-        self._vocab = 0  # the target's
 
     def propose(self, rows: Rows, draft: Draft) -> None:
         assert self._draw is not None
         while draft.wants_more():
-            logits = self.logits(self._text(draft.ids))
-            self._draw(draft, align(logits.to(draft.ids.device), self._vocab))
+            self._draw(draft, self.logits(self._text(draft.ids)))
 
     def observe(self, rows: Rows, scored: Scored) -> None:
         if self._prompt_length is None:
             self._prompt_length = scored.end
-            self._vocab = scored.logits.shape[-1]
         if self._model is not None:
             self.keep(self._earlier_length() + rows.length - 1)
         # Turning a prompt of embeddings into ids is slow, and not worth it for a turn that may never come.
@@ -97,26 +94,27 @@ class ModelDrafter(Drafter):
         _, inputs = self._prompt()
         length = ids.shape[1]
         end = length if self._prompt_length is None else self._earlier_length() + self._prompt_length
-        self._first, held = self._resumed(ids[:, :end]) if is_text(inputs) else (0, None)
+        self._first, held = self._resumed(ids[:, :end]) if is_text(inputs) else (0, {})
         if self._outgrows(length - self._first):
             if inputs.keys() - {"attention_mask", "token_type_ids", "position_ids", "num_return_sequences"}:
                 raise OverflowError(f"the text has outgrown its context of {self._context} tokens")
-            self._first, held, end = length - ((self._context or 0) + 1) // 2, None, length
+            self._first, held, end = length - ((self._context or 0) + 1) // 2, {}, length
         if self._first:
             inputs = {"attention_mask": self._mask(ids[:, :end])[:, self._first :]}
         self._model = None  # so that its cache is freed first
-        model = open_draft(self._draft, ids[:, self._first : end], inputs, held, **self._options)
+        model = open_draft(self._draft, ids[:, self._first : end], inputs, **held, **self._options)
         return model, model.read(ids[:, self._first : end])
 
-    def _resumed(self, ids: Tensor) -> tuple[int, Held | None]:
+    def _resumed(self, ids: Tensor) -> tuple[int, dict[str, Any]]:
         """The previous turn's first column and cache, if `ids` repeat some of what that holds."""
         read, first, cache = (self._conversation.pop(name, None) for name in ("read", "first", "cache"))
         if read is None or len(read) != len(ids) or read.device != ids.device:
-            return 0, None
+            return 0, {}
         width = min(read.shape[1], ids.shape[1] - 1)
         same = read[:, :width] == ids.masked_fill(self._mask(ids) == 0, _MASKED)[:, :width]
         common = int(same.all(0).long().cumprod(0).sum())
-        return (first, (cache, read.shape[1] - first, common - first)) if common > first else (0, None)
+        held = dict(cache=cache, length=read.shape[1] - first, standing=common - first)
+        return (first, held) if common > first else (0, {})
 
     def _remember(self, text: Tensor) -> None:
         self._conversation["text"] = text

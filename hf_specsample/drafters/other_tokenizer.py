@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..models.base import Scored
 from ..text.differences import shared_length
 from .base import Drafter
 from .draft import Draft
@@ -38,11 +37,6 @@ class OtherTokenizerDrafter(Drafter):
         self._relative_size = functools.cache(relative_size)
         self._translators: list[_Translator] = []
         self._read = 0
-        self._vocab = 0
-
-    def observe(self, rows: Rows, scored: Scored) -> None:
-        """Each row finds what it can keep of its cache when it next reads the text."""
-        self._vocab = scored.logits.shape[-1]
 
     def backlog(self, rows: Rows) -> float:
         return (rows.length - self._read) * self._relative_size()
@@ -62,7 +56,7 @@ class OtherTokenizerDrafter(Drafter):
         if not draft.open[row, draft.length]:
             return 0, 1.0
         guess = self._translators[row].guess(text, int(draft.open[row, : draft.length].sum()))
-        return guess if guess and guess[0] < self._vocab else (0, 0.0)
+        return guess if guess and guess[0] < draft.vocab else (0, 0.0)
 
 
 class _Translator:

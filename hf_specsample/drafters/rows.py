@@ -20,6 +20,7 @@ class Rows:
         self.ids = prompt  # [batch, length], the committed tokens
         self.texts: list[list[int]] = prompt.tolist()  # on the host: each row's committed tokens, then decided ones
         self.max_length = max_length or sys.maxsize
+        self.vocab = sys.maxsize  # the target's, once it has read the prompt
         self._padding = padding
         self._stats = stats
         self._finished = [False] * len(prompt)
@@ -48,7 +49,7 @@ class Rows:
                 decided[row] = self._padding
         is_open = decided == UNDECIDED
         on_device = None if is_open.all() else upload(torch.from_numpy(decided), self.ids.device)
-        return Draft(self.ids, self.length, is_open[:, :room], on_device, planned=room)
+        return Draft(self.ids, self.length, self.vocab, is_open[:, :room], on_device, planned=room)
 
     def count_round(self, draft: Draft) -> None:
         self._stats.rounds += 1

@@ -28,7 +28,7 @@ _HOOK_ALLOWANCE = 3  # times the distance that the model shows without its hooks
 _PROMPT, _STEPS, _JUNK = 4, 2, 2  # columns of the made-up text
 _LENGTH = _PROMPT + _STEPS + _JUNK
 _TOKENS = 53  # the made-up ids stay below this, as special tokens are mostly last
-_MOST_VERDICTS = 64
+_MOST_FINDINGS = 64
 
 
 def why_not_exact(target: Target, rows: int) -> str | None:
@@ -40,23 +40,23 @@ def why_not_exact(target: Target, rows: int) -> str | None:
     # Hooks may hold something for each row, as PEFT's do for `adapter_names`.
     rows = rows if rows <= 2 or attachments(model) else 2
     call = (rows, _padding(target), type(caches.decoder_side(cache)), caches.kinds(cache), _tolerance(model))
-    verdicts = memory_of(model).verdicts
+    findings = memory_of(model).findings
     with contextlib.suppress(KeyError):
-        return verdicts[state, call]
+        return findings[state, call]
     restore_hooks = state_saved(attachments(model))
     try:
         with _module_state_kept(model), compat.uncompiled(model):
-            verdict = obstacles.in_model(model) or _self_check(target, rows)
+            finding = obstacles.in_model(model) or _self_check(target, rows)
     except Exception as error:  # not remembered: the cause may pass, as a lack of memory does
         restore_hooks()
         return survived("scoring several tokens in one pass of the target", error)
-    if verdict:
+    if finding:
         restore_hooks()  # one that counts its passes must go on as if the check had not run
     with lock():
-        if len(verdicts) >= _MOST_VERDICTS:
-            del verdicts[next(iter(verdicts))]
-        verdicts[state, call] = verdict
-    return verdict
+        if len(findings) >= _MOST_FINDINGS:
+            del findings[next(iter(findings))]
+        findings[state, call] = finding
+    return finding
 
 
 def _self_check(call: Target, rows: int) -> str | None:

@@ -17,22 +17,24 @@ from .modules import ModuleModel
 # A draft's arguments for `generate`, all but its ids and cache. With `num_return_sequences`, tensors have one row
 # for each prompt, as only `generate` knows how to repeat images and the like.
 Inputs = dict[str, Any]
-# What a draft held at the end of an earlier call: its cache, the columns in it, and how many of them still stand.
-Held = tuple[Any, int, int]
 
 
 def open_draft(
     draft: torch.nn.Module,
     ids: Tensor,
     inputs: Inputs,
-    held: Held | None = None,
+    cache: Any = None,
+    length: int = 0,
+    standing: int = 0,
     *,
     depth: int,
     fuse: bool,
     static: Inputs | None = None,
 ) -> Model:
-    """A model that is ready to read `ids`. `static` holds the settings for a static cache, to compile the steps."""
-    cache, length, standing = held or (None, 0, 0)
+    """A model that is ready to read `ids`. `static` holds the settings for a static cache, to compile the steps.
+
+    `cache` is from an earlier call. It holds `length` columns, of which the first `standing` are those of `ids`.
+    """
     if fuse and is_text(inputs) and (weights := fused_draft(draft)) is not None:
         text: Any = cache if getattr(cache, "weights", None) is weights else weights.text()
         text.keep(standing)

@@ -84,7 +84,7 @@ class ModuleModel(Model):
         if isinstance(kept := inputs.get("logits_to_keep"), int) and 0 < kept < columns:
             inputs["logits_to_keep"] = columns
         if cached and width > 1:
-            compat.restore_block(inputs, ids[:, -width:], self.model)
+            compat.untrim_ids(inputs, ids[:, -width:], self.model)
         return inputs
 
     def _note(self, ids: Tensor, outputs: Any, columns: int) -> Scored:

@@ -38,7 +38,7 @@ class Target(ModuleModel):
         watch = (lambda outputs: chunks.append(self._tapped(outputs))) if self.taps else None
         self._length = compat.cached_columns(self.model, self.config, self._trail[-1], ids)
         outputs = compat.prefill(self.model, ids, self.config, self._trail[-1], watch)
-        states = {tap: torch.cat([chunk[tap] for chunk in chunks], 1) for tap in self.taps}
+        states = {tap: torch.cat([chunk[tap] for chunk in chunks], 1) for tap in chunks[0]} if chunks else {}
         return self._note(ids, outputs, 1)._replace(states=states)
 
     def room(self, length: int) -> int:
@@ -96,4 +96,5 @@ class Target(ModuleModel):
 
     def _tapped(self, outputs: Any, width: int = 0) -> dict[int, Tensor]:
         name = "decoder_hidden_states" if self.model.config.is_encoder_decoder else "hidden_states"
-        return {tap: outputs[name][tap][:, -width:] for tap in self.taps}
+        layers = outputs.get(name) or ()
+        return {tap: layers[tap][:, -width:] for tap in self.taps if -len(layers) <= tap < len(layers)}

@@ -15,12 +15,17 @@ from .clock import Clock
 Offers = dict[Guarded, Draft]  # the drafts of the free drafters that have one
 
 _SURE = 0.55  # the confidence from which a free draft goes before a model's
+_BUCKETS = (0, 3, 7, 15)  # draft lengths
 
 
 class Planner:
     """It drafts as much as there is room for. No choice hangs on the clock, so a seed reproduces under every rule."""
 
-    def __init__(self, drafters: Sequence[Guarded], clock: Clock, stats: SpeculativeStats) -> None:
+    def __init__(
+        self, drafters: Sequence[Guarded], clock: Clock, stats: SpeculativeStats, buckets: Sequence[int] = ()
+    ) -> None:
+        """A compiled target gets drafts of the lengths in `buckets` only, as each width has a graph of its own."""
+        self._buckets = buckets
         self._drafters = drafters
         self._clock = clock
         self._stats = stats
@@ -28,6 +33,7 @@ class Planner:
     def draft(self, rows: Rows, room: int) -> Draft:
         """This round's draft, of at most `room` columns, from the drafter that suits it best."""
         self._clock.start()
+        room = max((length for length in self._buckets if length <= room), default=room)
         working = [drafter for drafter in self._drafters if room and not drafter.has_failed]
         if not working:
             return rows.draft(0)
@@ -36,7 +42,14 @@ class Planner:
             drafter.propose(rows, offer)
         self._clock.lap()
         offers = {drafter: offer for drafter, offer in offers.items() if offer.length}
-        return self._choose(rows, rows.draft(room), offers, [drafter for drafter in working if not drafter.is_free])
+        draft = self._choose(rows, rows.draft(room), offers, [drafter for drafter in working if not drafter.is_free])
+        if missing := self._bucket(draft.length) - draft.length:
+            filler = draft.ids[:, -1:].expand(-1, missing)
+            draft.add(filler, torch.zeros_like(filler))
+        return draft
+
+    def _bucket(self, length: int) -> int:
+        return min((bucket for bucket in self._buckets if bucket >= length), default=length)
 
     def observe(self, rows: Rows, scored: Scored) -> None:
         """Follows every pass of the target."""
@@ -59,6 +72,10 @@ class Planner:
 
     def _learn(self, rows: Rows, scored: Scored, steps: list[float], scoring: float) -> None:
         """A fixed length has nothing to learn from the seconds of a round's `steps` and its `scoring`."""
+
+
+def bucket_lengths(longest: int) -> list[int]:
+    return [*(length for length in _BUCKETS if length < longest), longest]
 
 
 def confidence_in(draft: Draft) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The tuned length: each round takes the drafter and the length that are worth most, which may be none."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ LONGEST = 23
 _FIRST_MEASUREMENTS = 2  # of passes, and of a drafter's steps, before their cost is believed
 _PLAIN_EVERY = 96  # rounds; a plain pass is the yardstick for all others
 _PROBE_LENGTH = 2  # the first step also catches up on the text, so only the second shows what a step costs
+_PASSES_TO_RECORD = 2  # a compiled target warms up and then records a graph, for each width and each new cache
 
 _USUAL_REPLY = 128  # tokens; a reply that can end at any time is expected to go on for this, and its length so far
 _READING_GAMBLE = 0.05  # of the expected time, may go on the backlog of a drafter that is not expected to pay
@@ -37,6 +39,7 @@ class TunedPlanner(Planner):
         self._prompt_length: int | None = None
         self._prompt_pass = (0.0, 1)  # its seconds and columns
         self._previous: Guarded | None = None  # who drafted the previous round, and so has no backlog
+        self._passes: Counter[int] = Counter()  # by width
         self._forget_round()
 
     def _forget_round(self) -> None:
@@ -44,6 +47,7 @@ class TunedPlanner(Planner):
         self._drafter: Guarded | None = None
         self._is_probe = False
         self._backlog = 0.0
+        self._steps = 0  # of a costly drafter
         self._forecast = 0.0
         self._guesses: dict[Guarded, tuple[Tensor, Tensor, np.ndarray]] = {}
 
@@ -98,6 +102,9 @@ class TunedPlanner(Planner):
             self._clock.lap()
         if draft.length:
             self._guesses[drafter] = _guesses_in(draft)
+        else:
+            self._known.acceptance[drafter.name].observe(chances[:1, 0], np.zeros(1))  # no guess is a miss
+        self._steps = max(draft.length, 1)
         # A probe is scored whole, as it must also show whether a wider pass has become cheaper.
         if self._may_discard and not self._is_probe and judged[-1]:
             draft.cut(self._best_cut(drafter, chances, draft))
@@ -114,7 +121,7 @@ class TunedPlanner(Planner):
     def _repays(self, drafter: Guarded, chances: np.ndarray, rows: Rows, draft: Draft) -> bool:
         """Whether the tokens still to come can repay the time that `drafter` needs to catch up on the text."""
         known = self._known
-        pass_seconds = known.scoring.seconds()[: draft.room + 1]
+        pass_seconds = self._pass_seconds(draft)
         seconds, columns = self._prompt_pass
         prior = _READING_PRIOR * (seconds - pass_seconds[0]) / columns
         reading = drafter.backlog(rows) * known.backlog_seconds.get(drafter.name, prior)
@@ -133,9 +140,12 @@ class TunedPlanner(Planner):
 
     def _prices(self, draft: Draft) -> tuple[float, np.ndarray]:
         """In tokens: of a second, and by length, of a pass that much wider than a plain one."""
-        seconds = self._known.scoring.seconds()[: draft.room + 1]
+        seconds = self._pass_seconds(draft)
         rate = self._known.pass_price / seconds[0]
         return rate, rate * (seconds - seconds[0])
+
+    def _pass_seconds(self, draft: Draft) -> np.ndarray:
+        return self._known.scoring.seconds()[[self._bucket(length) for length in range(draft.room + 1)]]
 
     def _gains(self, chances: np.ndarray, draft: Draft) -> np.ndarray:
         """The tokens that each column is expected to add."""
@@ -158,10 +168,10 @@ class TunedPlanner(Planner):
         texts = [text[start:] for text in rows.texts]
         for drafter, (tokens, confidence, is_open) in self._guesses.items():
             known.note_guesses(drafter.name, tokens.numpy(), confidence.numpy(), is_open, texts)
-        drafting = 0.0
-        if self._drafter in self._guesses and not self._drafter.is_free:
-            drafting = self._learn_steps(self._drafter, steps, self._guesses[self._drafter][0].shape[1])
-        known.note_round(width, rows.length - start, scoring, drafting, is_probe=self._is_probe)
+        drafting = self._learn_steps(self._drafter, steps, self._steps) if self._drafter and self._steps else 0.0
+        self._passes[width] += 1
+        if not self._buckets or self._passes[width] > _PASSES_TO_RECORD:
+            known.note_round(width, rows.length - start, scoring, drafting, is_probe=self._is_probe)
         if width > 1:
             known.note_gain(rows.length - start - 1, self._forecast)
         self._previous = self._drafter

@@ -46,7 +46,7 @@ class SpeculativeSampler:
         if draft_logits.ndim != 2 or len(draft_logits) != len(input_ids):
             raise ValueError(f"draft_logits must be [batch, vocab], not {list(draft_logits.shape)}")
         self._sampler.noise.resume(input_ids.shape[1], draft_logits)
-        draft = Draft(input_ids, input_ids.shape[1], np.ones((len(input_ids), 1), bool))
+        draft = Draft(input_ids, input_ids.shape[1], draft_logits.shape[1], np.ones((len(input_ids), 1), bool))
         self._sampler.draw(draft, draft_logits)
         token, (probs,) = draft.tokens.long(), draft.probs
         assert probs is not None
@@ -65,7 +65,8 @@ class SpeculativeSampler:
         _check_shapes(draft_tokens, draft_probs, target_logits)
         start = input_ids.shape[1]
         ids = torch.cat([input_ids, draft_tokens], 1)
-        draft = Draft(ids, start, np.ones(draft_tokens.shape, bool), probs=list(draft_probs.float().unbind(1)))
+        probs: list[Tensor | None] = list(draft_probs.float().unbind(1))
+        draft = Draft(ids, start, target_logits.shape[2], np.ones(draft_tokens.shape, bool), probs=probs)
         rows = Rows(input_ids[:, :0], SpeculativeStats())  # only for what is new
         rows.count_round(draft)
         self._sampler.noise.resume(start, target_logits[:, 0])

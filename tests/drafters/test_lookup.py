@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 import hf_specsample
 from hf_specsample.drafters.lookup import LookupDrafter, Matcher
 from hf_specsample.drafters.rows import Rows
-from hf_specsample.models.base import Scored
 
 from .. import toys
 from ..oracle import GREEDY, assert_same, plain
@@ -35,7 +34,7 @@ def copied(texts, columns, vocab=50):
     rows = Rows(torch.tensor([text[:start] for text in texts]), hf_specsample.SpeculativeStats())
     for row, text in enumerate(texts):
         rows.decide(row, text[start:], [], 0)
-    drafter.observe(rows, Scored(0, start, torch.zeros(len(texts), 1, vocab)))
+    rows.vocab = 50
     drafter.propose(rows, draft := rows.draft(columns))
     return [
         [token for token, confidence in zip(tokens, draft.confidence, strict=True) if confidence[row] > 0]

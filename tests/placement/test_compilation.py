@@ -20,7 +20,7 @@ class CountingBackend:
     """Runs each graph as it was traced. The two models are told apart by the width of their embeddings."""
 
     def __init__(self):
-        self.graphs, self.runs = Counter(), Counter()
+        self.graphs, self.runs, self.widths = Counter(), Counter(), set()
 
     def __deepcopy__(self, memo):
         return self  # `generate` copies its config
@@ -32,7 +32,10 @@ class CountingBackend:
 
         def run(*args):
             self.runs[role] += 1
-            return graph(*args)
+            outputs = graph(*args)
+            if role == "target":
+                self.widths |= {out.shape[1] for out in outputs if getattr(out, "shape", ())[2:] == (toys.VOCAB,)}
+            return outputs
 
         return run
 
@@ -80,3 +83,4 @@ def test_a_tuned_length_stays_within_the_same_bound(backend):
     assert all(stats.accepted for stats in calls)
     assert backend.runs["target"] == sum(stats.rounds - 1 for stats in calls)
     assert backend.graphs["target"] <= 3 and 1 <= backend.graphs["draft"] <= 2
+    assert {1} < backend.widths <= {1, 4, 8, 16, 24}

@@ -1,5 +1,6 @@
 """The tuned length on a fake clock, against the best fixed length worked out on paper."""
 
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +14,7 @@ from hf_specsample.drafters.rows import Rows
 from hf_specsample.models.base import Scored
 from hf_specsample.planning.clock import Clock
 from hf_specsample.planning.experience import Experience
+from hf_specsample.planning.planner import bucket_lengths
 from hf_specsample.planning.tuned import LONGEST, TunedPlanner
 
 from .. import toys
@@ -31,6 +33,8 @@ class Scripted(Drafter):
 
     def propose(self, rows, draft):
         draft.author = self.name
+        if self.chance is None:
+            return self.time.spend(self.step)
         if self.is_free or self.at_once:
             self.add(draft, draft.planned)
         while not self.at_once and draft.wants_more():
@@ -43,12 +47,12 @@ class Scripted(Drafter):
         draft.add(torch.from_numpy(tokens)[None], torch.from_numpy(confidence)[None])
 
 
-def started(drafters, time, experience):
+def started(drafters, time, experience, buckets=()):
     """A planner and its rows, after the pass over a prompt."""
     stats = hf_specsample.SpeculativeStats()
     rows, guarded = Rows(torch.tensor([[RIGHT, RIGHT]]), stats), [Guarded(one, pytest.fail) for one in drafters]
     options = dict(experience=experience or Experience(), may_discard=True, rows_run_ahead=True)
-    planner = TunedPlanner(guarded, Clock(torch.device("cpu"), time), stats, **options)
+    planner = TunedPlanner(guarded, Clock(torch.device("cpu"), time), stats, buckets, **options)
     planner.observe(rows, Scored(0, 1, None))
     return planner, rows
 
@@ -58,12 +62,12 @@ def optimum(acceptance, step, scoring):
     return max(sum(acceptance**k for k in range(n + 1)) / (n * step + scoring(n + 1)) for n in range(LONGEST + 1))
 
 
-def simulate(chance, step, scoring, *, experience=None, rounds=1500, copy_chance=None, at_once=False):
+def simulate(chance, step, scoring, *, experience=None, rounds=1500, copy_chance=None, at_once=False, buckets=()):
     """Tokens a second, and each round's source and length."""
     time, reports = Time(jitter=0.05), []
     drafters = [Scripted("model", chance, time, step, at_once)]
     drafters += [] if copy_chance is None else [Scripted("lookup", lambda _: (0.6, copy_chance), time)]
-    planner, rows = started(drafters, time, experience)
+    planner, rows = started(drafters, time, experience, buckets)
     for _ in range(rounds):
         draft = planner.draft(rows, LONGEST)
         time.spend(scoring(draft.length + 1))
@@ -120,6 +124,25 @@ def test_it_stops_drafting_when_that_does_not_pay_but_still_probes(acceptance, s
     rate, reports = simulate(lambda _: (0.5, acceptance), step, scoring)
     assert rate > 0.97
     assert any(report.source for report in reports[-700:])
+
+
+def test_it_stops_asking_a_costly_drafter_that_has_nothing_to_say():
+    rate, _ = simulate(None, 0.3, flat, rounds=400)
+    assert rate > 0.95
+
+
+def test_a_compiled_target_gets_few_widths_and_recording_them_is_not_their_price():
+    uses, experience = Counter(), Experience()
+
+    def recording(width):
+        uses[width] += 1
+        return 50.0 if uses[width] <= 2 else 1.0
+
+    options = dict(experience=experience, rounds=60, buckets=bucket_lengths(LONGEST), at_once=True)
+    _, reports = simulate(lambda _: (0.5, 0.85), 0.03, recording, **options)
+    assert {1, 8} <= set(uses) <= {1, 4, 8, 16, 24}
+    assert experience.scoring.seconds()[:8].max() < 1.2
+    assert min(report.length for report in reports[-20:]) >= 7
 
 
 def test_it_starts_again_when_the_text_gets_easier():
