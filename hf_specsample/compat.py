@@ -15,6 +15,8 @@ import transformers as tf
 from accelerate.utils import has_offloaded_params
 from packaging.version import Version
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from transformers import cache_utils, masking_utils, modeling_layers
 from transformers.activations import ACT2FN, SiLUActivation
 from transformers.generation import utils as generation
@@ -160,7 +162,7 @@ def uncompiled(model: torch.nn.Module) -> Iterator[None]:
 
 def runs_compiled(model: tf.PreTrainedModel, config: tf.GenerationConfig, kwargs: dict[str, Any]) -> bool:
     """Whether this call's steps are compiled, by `generate` or by the user."""
-    return compiles(model, config, kwargs) or any(map(_is_compiled_by_user, model.modules()))
+    return compiles(model, config, kwargs) or any(map(is_compiled_by_user, model.modules()))
 
 
 def room_for_more_graphs(
@@ -564,6 +566,30 @@ class _ServerLoader:
         return self.source.model(), self.source.processor()
 
 
+# For CUDA graphs.
+def watching_operations(watch: Callable[[Any, list[Tensor]], None]) -> Any:
+    """A context in which `watch` is shown each of this thread's operations, with the tensors that it is given."""
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
+            watch(operation, tensors)
+            return operation(*args, **kwargs or {})
+
+    return Watching()
+
+
+def involves_the_host(operation: Any, tensors: list[Tensor]) -> bool:
+    """Whether the host needs the values of an operation's tensors, or supplies some."""
+    name = operation.overloadpacket.__name__
+    if name in ("index", "index_put", "index_put_") and any(part.dtype == torch.bool for part in tensors[1:]):
+        return True
+    if name == "lift_fresh":  # from a Python list, or a number that was put on the device
+        return tensors[0].ndim > 0 or not tensors[0].is_cpu
+    reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags)
+    return (bool(reads) and name != "index") or len({part.device for part in tensors if part.ndim}) > 1
+
+
 # For the CPU kernels.
 LLAMA_FAMILY = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3", "smollm3": "SmolLM3"}
 MATRIX_LAYERS = (torch.nn.Linear, Conv1D)
@@ -573,10 +599,10 @@ OFFLOADED_FORWARD = "_old_forward"
 
 def is_compiled(module: torch.nn.Module) -> bool:
     """Whether `torch.compile` traces this module, in any of the ways to ask for that."""
-    return "_compiled_call" in vars(module) or _is_compiled_by_user(module)
+    return "_compiled_call" in vars(module) or is_compiled_by_user(module)
 
 
-def _is_compiled_by_user(module: torch.nn.Module) -> bool:
+def is_compiled_by_user(module: torch.nn.Module) -> bool:
     state = vars(module)
     return state.get("_compiled_call_impl") is not None or hasattr(state.get("forward"), "_torchdynamo_orig_callable")
 

@@ -10,6 +10,7 @@ from .. import compat
 from ..config import rule_of
 from ..drafters.guarded import Guarded
 from ..drafters.rows import Rows
+from ..graphs import capture
 from ..memory import lock, memory_of
 from ..models.checks import why_not_exact
 from ..models.ranks import Ranks
@@ -77,7 +78,13 @@ def _planner(
         return Planner(drafters, clock, request.stats, lengths)
     draws = (sampler.do_sample, sampler.ignores_draft)
     drafting = (request.early_exit, request.config.draft, bool(request.tokenizers))
-    machine = (rows.ids.device, model.dtype, request.config.fast_kernels, type(target.cache))
+    machine = (
+        rows.ids.device,
+        model.dtype,
+        request.config.fast_kernels,
+        type(target.cache),
+        capture.is_on(rows.ids.device),
+    )
     with lock():
         by_kind = memory_of(model).experience.setdefault(model if request.draft is None else request.draft, {})
         experience = by_kind.setdefault((len(rows.ids), draws, drafting, machine), Experience())

@@ -15,6 +15,10 @@ from ..drafters.lookup import LookupDrafter
 from ..drafters.model import ModelDrafter
 from ..drafters.other_tokenizer import OtherTokenizerDrafter
 from ..drafters.rows import Rows
+from ..graphs import capture
+from ..graphs.advice import hint_if_too_deep
+from ..graphs.draw import replayed
+from ..graphs.model import GraphedDrafter
 from ..heads.kinds import drafter_of
 from ..memory import lock, memory_of
 from ..models import caches
@@ -63,6 +67,11 @@ def _model_drafter(request: Request, target: Target, rows: Rows, sampler: Sample
     conversation = _conversation(owner, target.cache, request.early_exit)
     prompt = functools.partial(draft_prompt, request, draft, target, rows.ids, conversation.get("text"))
     options |= dict(prompt=prompt, conversation=conversation, depth=target.longest + 1)
+    if request.draft is not None and capture.is_on(compat.input_device(owner)):
+        sampler.choose = replayed(sampler.choose, owner, sampler.for_draft, sampler.rule)
+        return [GraphedDrafter(draft, sampler.draw, **options)]
+    if request.draft is not None and "static" not in options:
+        hint_if_too_deep(target.model, owner)
     return [ModelDrafter(draft, sampler.draw, **options)]
 
 

@@ -1,5 +1,6 @@
 """From logits to tokens: the draft's draw, and the walk that verifies a draft."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from ..drafters.rows import Rows
 from ..models.base import Scored
 from ..models.ranks import Ranks
 from ..sampling import rules
+from ..sampling.choice import Choose, choose, distribution
 from ..sampling.noise import Randomness, SharedNoise
 from ..sampling.vocabulary import align
 from ..stats import Origin
@@ -39,14 +41,15 @@ class Sampler:
         ranks: Ranks | None = None,
     ) -> None:
         self._for_target = list(processors)
-        self._for_draft = list(filter(is_stateless, self._for_target))
-        self.is_stateful = len(self._for_draft) < len(self._for_target)
+        self.for_draft = list(filter(is_stateless, self._for_target))
+        self.is_stateful = len(self.for_draft) < len(self._for_target)
         self.do_sample = do_sample
         # The block rule needs every column's scores before it settles the first.
         self.rule: Rule = "rejection" if rule == "block" and self.is_stateful else rule
         self._randomness = Randomness(generator)
         self.noise = SharedNoise(self._randomness)
         self._ranks = ranks or Ranks()
+        self.choose: Choose = functools.partial(choose, functools.partial(apply, self.for_draft), self.ignores_draft)
 
     @property
     def ignores_draft(self) -> bool:
@@ -56,18 +59,12 @@ class Sampler:
     def draw(self, draft: Draft, logits: Tensor) -> None:
         """Add a column to `draft`, drawn from `logits`, [batch, vocab], which are left as they are."""
         logits = align(logits.to(draft.ids.device), draft.vocab)
-        broken = ~logits.amax(-1).isfinite().all()
+        noise = None
+        if self.do_sample:
+            column = draft.ids.shape[1]
+            noise = self.noise.at(column, logits) if self.ignores_draft else self._randomness.exponential(logits)
+        token, confidence, probs, broken = self.choose(draft.ids, logits, noise)
         draft.broken = broken if draft.broken is None else draft.broken | broken
-        logits = logits.float().nan_to_num(nan=0.0, posinf=0.0, neginf=-torch.inf)
-        probs, _ = _distribution(apply(self._for_draft, draft.ids, logits))
-        if self.ignores_draft:
-            # The wider the winner's lead in the race, the likelier that it wins the target's too.
-            weights = probs / self.noise.at(draft.ids.shape[1], probs) if self.do_sample else probs
-            best, token = weights.max(-1, keepdim=True)
-            confidence = (best / weights.sum(-1, keepdim=True)).nan_to_num()
-        else:
-            token = rules.race(probs, self._randomness.exponential(probs))[:, None]
-            confidence = probs.gather(1, token)
         draft.add(token, confidence, probs)
 
     def verify(self, rows: Rows, draft: Draft, scored: Scored) -> Iterator[Column]:
@@ -120,7 +117,7 @@ class Sampler:
             chosen = chosen if draft.decided is None else overrule(chosen, draft.decided[:, first:end])
             kept = rules.coupled(tokens[:, : len(scores) - 1], chosen)
         else:
-            target, invalid = _distribution(torch.stack(scores, 1))
+            target, invalid = distribution(torch.stack(scores, 1))
             if tokens.shape[1] == len(scores):  # the bonus token's scores are missing, and what stands in is not used
                 target = torch.cat([target, target[:, -1:]], 1)
             probs = _stacked(draft.probs[first:end], tokens, target)
@@ -139,7 +136,7 @@ class Sampler:
         if not self.do_sample:
             chosen = torch.stack([part.argmax(-1) for part in scores], 1)
             return chosen, torch.zeros_like(chosen, dtype=torch.bool)
-        probs, invalid = _distribution(torch.stack(scores, 1))
+        probs, invalid = distribution(torch.stack(scores, 1))
         noise = [self.noise.at(column + index, part) for index, part in enumerate(scores)]
         return rules.race(probs, torch.stack(noise, 1)), invalid
 
@@ -152,13 +149,6 @@ class Sampler:
 def fail_as_plain(scores: Tensor) -> None:
     """Raise the error that plain `generate` raises for `scores` that are no distribution."""
     torch.multinomial(scores.softmax(-1).cpu(), 1)
-
-
-def _distribution(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """Probabilities, and where there are none. A uniform stands in there, as the column may never be reached."""
-    probs = scores.softmax(-1)
-    invalid = probs[..., 0].isnan()  # one NaN spreads to the whole row
-    return probs.nan_to_num_(nan=1 / probs.shape[-1]), invalid
 
 
 def _stacked(draft_probs: Sequence[Tensor | None], tokens: Tensor, target: Tensor) -> Tensor:

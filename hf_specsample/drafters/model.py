@@ -77,7 +77,7 @@ class ModelDrafter(Drafter):
     def logits(self, text: Tensor) -> Tensor:
         """[batch, vocab], for the token after `text`, which extends what it has read and kept."""
         ids = embeddable(text.to(self._device), self._embedding_rows)
-        if self._model is None or not self._model.length or self._outgrows(ids.shape[1] - self._first):
+        if self._model is None or self._needs_opening(ids.shape[1] - self._first):
             self._model, scored = self._open(ids)
             if self._first + scored.end == ids.shape[1]:
                 return scored.logits[:, -1]
@@ -102,8 +102,15 @@ class ModelDrafter(Drafter):
         if self._first:
             inputs = {"attention_mask": self._mask(ids[:, :end])[:, self._first :]}
         self._model = None  # so that its cache is freed first
-        model = open_draft(self._draft, ids[:, self._first : end], inputs, **held, **self._options)
+        model = self._new_model(ids[:, self._first : end], inputs, held, length - self._first)
         return model, model.read(ids[:, self._first : end])
+
+    def _needs_opening(self, length: int) -> bool:
+        return self._model is None or not self._model.length or self._outgrows(length)
+
+    def _new_model(self, ids: Tensor, inputs: Inputs, held: dict[str, Any], length: int) -> Model:
+        """One that is ready to read `ids`, the start of a text of `length` columns."""
+        return open_draft(self._draft, ids, inputs, **held, **self._options)
 
     def _resumed(self, ids: Tensor) -> tuple[int, dict[str, Any]]:
         """The previous turn's first column and cache, if `ids` repeat some of what that holds."""

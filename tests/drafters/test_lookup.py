@@ -34,7 +34,7 @@ def copied(texts, columns, vocab=50):
     rows = Rows(torch.tensor([text[:start] for text in texts]), hf_specsample.SpeculativeStats())
     for row, text in enumerate(texts):
         rows.decide(row, text[start:], [], 0)
-    rows.vocab = 50
+    rows.vocab = vocab
     drafter.propose(rows, draft := rows.draft(columns))
     return [
         [token for token, confidence in zip(tokens, draft.confidence, strict=True) if confidence[row] > 0]

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import hf_specsample
+from benchmarks.tape import taped
+from hf_specsample.graphs import capture
 from tests import toys
 from tests.clocks import priced
 
@@ -19,24 +21,26 @@ def cuda(monkeypatch):
     return SimulatedCuda(monkeypatch)
 
 
-def run(cuda, target, lengths=(7,), **kwargs):
+def run(cuda, target, lengths=(7,), count_steps=True, **kwargs):
     """The output, and for each full round the waits and the number of draft steps."""
     rounds, steps = [], []
     with cuda:
         kwargs |= {name: value.to("cuda:0") for name, value in toys.prompts(*lengths).items()}
         hf_specsample.generate(target, **kwargs, max_new_tokens=2)  # the first call checks the model
         target.register_forward_pre_hook(lambda *_: rounds.append((len(cuda.waits), len(steps))))
-        if draft := kwargs.get("assistant_model"):
+        if count_steps and (draft := kwargs.get("assistant_model")):
             draft.register_forward_pre_hook(lambda *_: steps.append(None))
         torch.manual_seed(0)
         output = hf_specsample.generate(target, **kwargs, max_new_tokens=20, min_new_tokens=20, eos_token_id=95)
     stats = hf_specsample.last_stats(target)
     assert stats.fallback is None and stats.drafted
-    # transformers looks into a padding mask in every forward pass, under plain `generate` too.
-    return output, [
-        ([wait for wait in cuda.waits[start:end] if "masking_utils" not in wait], last - first)
-        for (start, first), (end, last) in itertools.pairwise(rounds[1:])
-    ]
+    spans = itertools.pairwise(rounds[1:])
+    return output, [(cuda.waits[start:end], last - first) for (start, first), (end, last) in spans]
+
+
+def ours(waits):
+    """transformers looks into a padding mask in each eager step of a model, under plain `generate` too."""
+    return [wait for wait in waits if "masking_utils" not in wait]
 
 
 @pytest.mark.parametrize("lengths", [(7,), (7, 4)], ids=["single", "padded"])
@@ -54,7 +58,7 @@ def test_a_round_of_fixed_length_waits_for_the_device_once(cuda, options, sampli
     target, draft = map(place, toys.pair())
     config = {"draft_length": 3, **options}
     _, rounds = run(cuda, target, lengths, assistant_model=draft, speculative_config=config, **sampling)
-    assert len(rounds) > 2 and all(len(waits) == 1 for waits, _ in rounds), rounds
+    assert len(rounds) > 2 and all(len(ours(waits)) == 1 for waits, _ in rounds), rounds
 
 
 def test_a_tuned_length_adds_at_most_one_wait_for_each_draft_token(cuda):
@@ -63,7 +67,27 @@ def test_a_tuned_length_adds_at_most_one_wait_for_each_draft_token(cuda):
         _, rounds = run(cuda, target, assistant_model=draft, **SAMPLED)
     rounds = rounds[next(index for index, (_, steps) in enumerate(rounds) if steps) + 1 :]  # once the draft is open
     assert any(steps for _, steps in rounds)
-    assert all(1 <= len(waits) <= 1 + steps for waits, steps in rounds), rounds
+    assert all(1 <= len(ours(waits)) <= 1 + steps for waits, steps in rounds), rounds
+
+
+@pytest.mark.parametrize("lengths", [(7,), (7, 4)], ids=["single", "padded"])
+@pytest.mark.parametrize("sampling", [{}, dict(do_sample=True, temperature=0.8, top_p=0.9)], ids=["greedy", "sampled"])
+def test_a_default_round_with_a_graphed_draft_waits_once_in_all(cuda, monkeypatch, sampling, lengths):
+    monkeypatch.setenv(capture.SWITCH, "1")
+    target, draft = map(place, toys.pair(noise=0.08))
+    with taped(), priced():
+        call = dict(assistant_model=draft, count_steps=False, **sampling)
+        run(cuda, target, lengths, **call)  # it measures and captures
+        _, rounds = run(cuda, target, lengths, **call)
+    waits = [waits for waits, _ in rounds[1:]]  # once the draft is open
+    assert len(waits) > 1 and all(len(each) == 1 for each in waits), waits
+
+
+@pytest.mark.parametrize(("layers", "device", "hints"), [(2, "cuda:0", 1), (1, "cuda:0", 0), (2, "cpu", 0)])
+def test_a_draft_as_deep_as_its_target_on_a_gpu_gets_one_hint(cuda, recwarn, layers, device, hints):
+    target, draft = place(toys.causal_lm()), place(toys.causal_lm(num_hidden_layers=layers), device)
+    run(cuda, target, assistant_model=draft, num_assistant_tokens=2)
+    assert sum("a trained head" in str(warning.message) for warning in recwarn) == hints
 
 
 def test_drafting_is_timed_with_device_events_that_have_already_passed(cuda):

@@ -1,0 +1,29 @@
+"""Telling the user when an eager draft cannot pay on a GPU."""
+
+import transformers as tf
+
+from .. import compat
+from ..notices import warn_once
+from . import capture
+
+_TOO_DEEP = 0.75  # of the target's layers
+
+
+def hint_if_too_deep(target: tf.PreTrainedModel, draft: tf.PreTrainedModel) -> None:
+    device = compat.input_device(draft)
+    if device.type == "cpu" or any(map(compat.has_offloaded_weights, target.modules())):
+        return
+    layers, draft_layers = _layers(target), _layers(draft)
+    if layers and draft_layers >= _TOO_DEEP * layers and not any(map(compat.is_compiled_by_user, draft.modules())):
+        graph = f", or a CUDA graph of this one ({capture.SWITCH}=1)" if device.type in capture.DEVICE_TYPES else ""
+        warn_once(
+            target,
+            f"hf_specsample: the draft has {draft_layers} layers and the target {layers}. On a fast GPU a step costs "
+            f"by its layers, not by their size, so this draft is unlikely to pay. "
+            f"What would is a trained head, a shallower draft{graph}.",
+        )
+
+
+def _layers(model: tf.PreTrainedModel) -> int:
+    config = model.config.get_text_config(decoder=True)
+    return getattr(config, "decoder_layers", None) or getattr(config, "num_hidden_layers", 0)

@@ -1,0 +1,26 @@
+import pytest
+
+from benchmarks import tape
+from hf_specsample.graphs import capture
+
+
+@pytest.fixture
+def tapes(monkeypatch):
+    """Graphs are on, with tapes in their place. Gives those recorded so far, each with a count of its replays."""
+    made = []
+
+    class Counted(tape.Tape):
+        replays = 0
+
+        def __init__(self, *args):
+            super().__init__(*args)
+            made.append(self)
+
+        def __call__(self):
+            self.replays += 1
+            return super().__call__()
+
+    monkeypatch.setenv(capture.SWITCH, "1")
+    monkeypatch.setattr(tape, "Tape", Counted)
+    with tape.taped():
+        yield made
