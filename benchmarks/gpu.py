@@ -1,16 +1,24 @@
 """Time per round on a GPU, against plain, compiled plain and stock assisted generation. Downloads nothing.
 
-The weights are random, in the shapes of Llama 3.1 8B and Llama 3.2 1B (about 20 GB in 16-bit). Acceptance is
-scripted: the times per round carry over to real models, and the speed-ups only to a pair that agrees as often.
+The weights are random, in the shapes of Llama 3.1 8B and Llama 3.2 1B (about 20 GB in 16-bit), or of the demo's
+SmolLM2 pair. Acceptance is scripted: the times per round carry over to real models, and the speed-ups only to a pair
+that agrees as often.
 """
 
 import argparse
+import contextlib
+import os
+import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers as tf
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hf_specsample.bench import files
 from hf_specsample.bench.modes import Guesser, Mode, plan
@@ -18,32 +26,55 @@ from hf_specsample.bench.report import build_report
 from hf_specsample.bench.runner import Benchmark
 from hf_specsample.bench.workload import Batch
 from hf_specsample.cli import values
+from hf_specsample.graphs import capture
 from hf_specsample.text.tables import aligned
 
-from .scripted import counting_prompts, scripted_pair, shape
+from .scripted import counting_prompts, scripted_head, scripted_pair, shape
+from .tape import taped
 
-REAL = shape(4096, 14336, 32, 32, 8, 128256), shape(2048, 8192, 16, 32, 8, 128256)
-TINY = shape(96, 128, 2, 4, 2, 500), shape(64, 96, 1, 4, 2, 500)
+SHAPES = {
+    "8b": (shape(4096, 14336, 32, 32, 8, 128256), shape(2048, 8192, 16, 32, 8, 128256)),
+    "demo": (shape(2048, 8192, 24, 32, 32, 49152), shape(576, 1536, 30, 9, 3, 49152)),
+}
+TINY = shape(96, 128, 2, 2, 1, 500), shape(64, 96, 1, 4, 2, 500)
 STATIC = {"cache_implementation": "static"}  # on a GPU, `generate` then compiles its steps
+HEAD_VOCAB = 32000  # as in the published heads for Llama 3
+WAYS = ("eager", "graphed", "head", "no-cudnn", "compiled-plain", "compiled")
+_NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+@dataclass(frozen=True)
+class Switched(Mode):
+    """A mode with the graphed draft, or cuDNN's attention, switched on or off."""
+
+    graphs: bool = False
+    cudnn: bool = True
+
+    def generate(self, target: Any, **kwargs: Any) -> Tensor:
+        attention = contextlib.nullcontext() if self.cudnn else sdpa_kernel(_NOT_CUDNN)
+        with mock.patch.dict(os.environ, {capture.SWITCH: str(int(self.graphs))}), attention:
+            return super().generate(target, **kwargs)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parse(argv)
     tf.logging.set_verbosity_error()
     device, dtype = ("cpu", torch.float32) if args.tiny else ("cuda", getattr(torch, args.dtype))
-    shapes = TINY if args.tiny else REAL
+    shapes = TINY if args.tiny else SHAPES[args.shapes]
     target, draft = scripted_pair(*shapes, args.agreement, device=device, dtype=dtype)
     batch = Batch("counting", counting_prompts(args.batch_size, args.prompt_tokens, target))
     settings = dict(max_new_tokens=args.tokens, do_sample=False)
-    benchmark = Benchmark(target, _modes(draft, args.lengths, args.compile), [batch], settings)
-    results = benchmark.run(args.repeats, warm_up_tokens=None)
+    benchmark = Benchmark(target, _modes(target, draft, args), [batch], settings)
+    with taped() if args.tiny else contextlib.nullcontext(), warnings.catch_warnings(record=True) as caught:
+        results = benchmark.run(args.repeats, warm_up_tokens=None)
+    results.notes += [str(warning.message) for warning in caught if "hf_specsample" in str(warning.message)]
 
     results.notes.append(
         f"Random weights; acceptance is SCRIPTED: a draft token is right {args.agreement:.0%} of the time."
     )
     if args.tiny:
         results.notes.append(
-            "Tiny models on the CPU, where 'compiled' only means a static cache: these are not GPU figures."
+            "Tiny models on the CPU, where 'compiled' is a static cache and a graph is a tape: not GPU figures."
         )
     setup = {name: value for name, value in vars(args).items() if name != "json"}
     report = build_report(results, setup | dict(device=device, dtype=str(dtype), shapes=shapes, acceptance="scripted"))
@@ -56,6 +87,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="check the script itself, with tiny models on the CPU")
+    parser.add_argument("--shapes", choices=SHAPES, default="8b")
+    parser.add_argument("--ways", choices=WAYS, nargs="+", default=WAYS, help="what runs beside plain `generate`")
     parser.add_argument("--agreement", type=values.fraction, default=0.8, help="the chance that a draft token is right")
     parser.add_argument("--lengths", type=values.positive_int, nargs="+", default=[4], metavar="K")
     parser.add_argument("--tokens", type=values.checked(int, lambda n: n >= 32, "an integer >= 32"), default=200)
@@ -76,13 +109,26 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
-def _modes(draft: Any, lengths: Sequence[int], compiled: bool) -> list[Mode]:
-    arguments = {"assistant_model": draft}
-    modes = plan([Guesser("eager", arguments)], ("plain", "assisted", "auto"), lengths, do_sample=False)
-    if compiled:
+def _modes(target: Any, draft: Any, args: argparse.Namespace) -> list[Mode]:
+    def ours(name: str, model: Any, *, graphs: bool = False, cudnn: bool = True, **settings: Any) -> list[Mode]:
+        modes = plan([Guesser(name, {"assistant_model": model} | settings)], ("auto",), args.lengths, do_sample=False)
+        return [Switched(**vars(mode), graphs=graphs, cudnn=cudnn) for mode in modes if mode.draft]
+
+    ways = {way for way in args.ways if args.compile or not way.startswith("compiled")}
+    modes = plan([], ("plain",), (), do_sample=False)
+    if "eager" in ways:
+        modes += [Mode("assisted", "eager", arguments={"assistant_model": draft}), *ours("eager", draft)]
+    if "graphed" in ways:
+        modes += ours("graphed", draft, graphs=True)
+    if "head" in ways:
+        head = scripted_head(target, args.agreement, min(HEAD_VOCAB, target.config.vocab_size))
+        modes += [*ours("eager head", head), *ours("graphed head", head, graphs=True)]
+    if "no-cudnn" in ways:  # it plans anew for each shape
+        modes += [Switched("plain, no cuDNN", cudnn=False), *ours("graphed, no cuDNN", draft, graphs=True, cudnn=False)]
+    if "compiled-plain" in ways:
         modes.append(Mode("compiled plain", arguments=STATIC))
-        ours = plan([Guesser("compiled", arguments | STATIC)], ("auto",), lengths, do_sample=False)
-        modes += [mode for mode in ours if mode.draft]
+    if "compiled" in ways:
+        modes += ours("compiled", draft, graphs=True, **STATIC)
     return modes
 
 

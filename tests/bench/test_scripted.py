@@ -1,4 +1,4 @@
-"""benchmarks/gpu.py and benchmarks/scaling.py, which run on scripted models."""
+"""benchmarks/gpu.py, gpu_check.py and scaling.py, which run on scripted models."""
 
 import json
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hf_specsample
-from benchmarks import gpu, scaling
+from benchmarks import gpu, gpu_check, scaling
 from benchmarks.memory import PeakBytes
 from benchmarks.scripted import PERIOD, scripted_pair
 
@@ -25,14 +25,27 @@ def test_the_draft_agrees_as_often_as_scripted_and_cannot_tell_when(agreement, d
     assert abs(confidence[right].mean() - confidence[~right].mean()) < 0.02
 
 
-def test_the_gpu_benchmark_runs_in_its_tiny_mode_and_says_what_it_is(tmp_path, capsys):
-    gpu.main(["--tiny", "--tokens=32", "--prompt-tokens=8", "--repeats=1", f"--json={tmp_path / 'out.json'}"])
-    modes = {mode["name"]: mode for mode in json.loads((tmp_path / "out.json").read_text())["modes"]}
-    assert modes.keys() >= {"plain", "compiled plain", "assisted (eager)", "K=4 (eager)", "K=4 (compiled)"}
+def test_the_gpu_check_passes_in_its_tiny_mode_and_says_what_it_is(tmp_path, capsys):
+    assert gpu_check.main(["--tiny", f"--json={tmp_path / 'out.json'}"]) == 0
+    tests, speed = json.loads((tmp_path / "out.json").read_text())["parts"].values()
+    assert {case["outcome"] for case in tests["results"]} <= {"passed", "skipped"}
+    assert any(case["measured"].get("waits a round") == "1" for case in tests["results"])
+    modes = {mode["name"]: mode for mode in speed["results"]["modes"]}
+    assert modes.keys() >= {"plain", "compiled plain", "assisted (eager)", "K=4 (compiled)"}
     assert all(mode["matches_plain"] for name, mode in modes.items() if name != "plain")
-    assert 0 < modes["K=4 (eager)"]["acceptance_rate"] < 1
+    assert len({modes[f"K=4 ({name})"]["acceptance_rate"] for name in ("eager", "graphed", "graphed head")}) == 1
     text = capsys.readouterr().out
-    assert "SCRIPTED" in text and "not GPU figures" in text
+    assert "SCRIPTED" in text and "not GPU figures" in text and "without a CUDA graph" not in text
+
+
+def test_a_part_that_crashes_or_hangs_loses_nothing_else(tmp_path, monkeypatch):
+    programs = dict(crash="import os; os.abort()", hang="import time; time.sleep(60)")
+    programs["fine"] = "import sys; open(sys.argv[1], 'w').write('{\"modes\": []}')"
+    parts = [gpu_check.Part(name, 1 if name == "hang" else 60, ["-c", code]) for name, code in programs.items()]
+    monkeypatch.setattr(gpu_check, "TINY", parts)
+    assert gpu_check.main(["--tiny", f"--json={tmp_path / 'out.json'}"]) == 1
+    parts = json.loads((tmp_path / "out.json").read_text())["parts"].values()
+    assert [part["outcome"] for part in parts] == ["failed", "timed out", "passed"]
 
 
 def test_the_gpu_benchmark_does_not_build_8b_weights_on_a_cpu(monkeypatch, capsys):
