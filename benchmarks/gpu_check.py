@@ -93,9 +93,8 @@ def _run(part: Part, *, is_tiny: bool) -> dict[str, Any]:
                 outcome = "failed" if subprocess.run(command, timeout=part.seconds, **options).returncode else "passed"
             except subprocess.TimeoutExpired:
                 outcome = "timed out"
-        results = (
-            (_cases(path) if "pytest" in part.arguments else json.loads(path.read_bytes())) if path.exists() else None
-        )
+        read = _cases if "pytest" in part.arguments else lambda path: json.loads(path.read_bytes())
+        results = read(path) if path.exists() else None
         text = log.read_text(encoding="utf-8", errors="replace")[-_KEPT_OUTPUT:]
     # Scripted models have no near ties, so there any other text is wrong.
     if isinstance(results, dict) and any(mode["differences"] for mode in results["modes"]):

@@ -54,6 +54,9 @@ def _model_drafter(request: Request, target: Target, rows: Rows, sampler: Sample
     if Ranks(owner).sharded:
         request.fall_back("the draft is sharded over ranks; give each rank a whole one")
         return []
+    is_graphed = request.draft is not None and capture.is_on(compat.input_device(owner))
+    if is_graphed:
+        sampler.choose = replayed(sampler.choose, owner, sampler.for_draft, sampler.rule)
     if (kind := drafter_of(owner)) is not None:
         return [kind(owner, target, sampler.draw, _conversation(owner, target.cache), fuse=request.config.fast_kernels)]
     draft = _draft_model(request, target.model)
@@ -67,12 +70,9 @@ def _model_drafter(request: Request, target: Target, rows: Rows, sampler: Sample
     conversation = _conversation(owner, target.cache, request.early_exit)
     prompt = functools.partial(draft_prompt, request, draft, target, rows.ids, conversation.get("text"))
     options |= dict(prompt=prompt, conversation=conversation, depth=target.longest + 1)
-    if request.draft is not None and capture.is_on(compat.input_device(owner)):
-        sampler.choose = replayed(sampler.choose, owner, sampler.for_draft, sampler.rule)
-        return [GraphedDrafter(draft, sampler.draw, **options)]
-    if request.draft is not None and "static" not in options:
+    if request.draft is not None and not is_graphed and "static" not in options:
         hint_if_too_deep(target.model, owner)
-    return [ModelDrafter(draft, sampler.draw, **options)]
+    return [(GraphedDrafter if is_graphed else ModelDrafter)(draft, sampler.draw, **options)]
 
 
 def _draft_model(request: Request, target: tf.PreTrainedModel) -> torch.nn.Module:

@@ -53,7 +53,7 @@ class Draft:
         tokens = upload(tokens[:, :space], self.ids.device).clamp(0, self.vocab - 1)
         if self.decided is not None:
             tokens = overrule(tokens, self.decided[:, self.length : self.length + tokens.shape[1]])
-        columns = confidence[:, :space].float().expand_as(tokens).unbind(1)
+        columns = confidence[:, :space].float().expand(tokens.shape).unbind(1)
         # Nothing changes before the last step that can raise, so a drafter's error leaves a whole draft.
         self.ids = torch.cat([self.ids, tokens.to(self.ids.dtype)], 1)
         self.probs += [probs] * len(columns)

@@ -1,5 +1,6 @@
 """A draft model whose steps are replayed, and its drafter."""
 
+import functools
 from typing import Any
 
 import torch
@@ -12,13 +13,13 @@ from ..drafters.model import ModelDrafter
 from ..drafters.rows import Rows
 from ..models.base import Model, Scored
 from ..models.drafts import Inputs, is_text
+from ..models.fingerprint import fingerprint
 from . import capture
 from .cache import FixedCache
 from .pool import pool_of, why_not_captured
-from .steps import SAMPLE_COLUMNS, Masks, Steps
+from .steps import Masks, Steps, sample_ids
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
-_TOKENS = 53  # the made-up ids stay below this, as special tokens are mostly last
 
 
 class GraphedDrafter(ModelDrafter):
@@ -46,21 +47,19 @@ class GraphedModel(Model):
 
     def __init__(self, model: tf.PreTrainedModel) -> None:
         self._model = model
-        self._pool = pool_of(model)
+        self._pool = pool_of(model, settings=fingerprint(model))
         self._length = 0
 
     def open(self, batch: int, length: int, mask: Tensor | None, held: dict[str, Any]) -> bool:
         """Borrow a cache and graph for `length` columns and more, if there can be one. `held` is an earlier call's."""
-        lent = self._pool.lend(self, batch, length, held.get("cache"))
-        steps, holds_text = lent or (self._pool.borrow(self._model, self, batch, length, self._maker(batch)), False)
-        if steps is None:
-            return False
-        self._steps = steps
-        if holds_text:
+        if steps := self._pool.resume(self, length, held.get("cache")):
             self._length = held["standing"]
             steps.pad(mask)
-        else:
+        elif steps := self._pool.borrow(self._model, self, batch, length, functools.partial(self._capture, batch)):
             steps.begin(mask)
+        else:
+            return False
+        self._steps = steps
         return True
 
     @property
@@ -87,24 +86,21 @@ class GraphedModel(Model):
     def keep(self, length: int) -> None:
         self._length = min(self._length, length)
 
-    def _maker(self, batch: int) -> Any:
-        def make(capacity: int) -> Steps:
-            model, device = self._model, compat.input_device(self._model)
-            ids = torch.arange(batch * SAMPLE_COLUMNS, device=device).view(batch, -1)
-            ids = (7 * ids + 11) % min(compat.embedding_rows(model), _TOKENS)
-            with capture.plain_modes(device):
-                expected = model(input_ids=ids, use_cache=False).logits[:, -1:]
-            steps = Steps(batch, capacity, model.dtype, device)
-            steps.capture(self._network, [ids], expected)
-            return steps
-
-        return make
+    def _capture(self, batch: int, capacity: int) -> Steps:
+        model, device = self._model, compat.input_device(self._model)
+        with capture.plain_modes(device):
+            ids = sample_ids(batch, compat.embedding_rows(model), device)
+            expected = model(input_ids=ids, use_cache=False).logits[:, -1:]
+        steps = Steps(batch, capacity, model.dtype, device)
+        steps.capture(self._network, [ids], expected)
+        return steps
 
     def _network(self, *inputs: Tensor, positions: Tensor, masks: Masks, cache: FixedCache) -> tuple[Tensor, ...]:
-        config = self._model.config.get_text_config(decoder=True)
-        window, kinds = getattr(config, "sliding_window", None), _layer_kinds(self._model)
-        by_kind = {kind: masks(window if kind == _SLIDING else None) for kind in kinds}
-        mask = by_kind if len(kinds) > 1 else next(iter(by_kind.values())) if kinds else masks(window)
+        window = getattr(self._model.config.get_text_config(decoder=True), "sliding_window", None)
+        kinds = _layer_kinds(self._model)
+        mask: Any = masks(None if _FULL in kinds else window)
+        if len(kinds) > 1:
+            mask = {_FULL: mask, _SLIDING: masks(window)}
         options = {compat.CACHE_KEYWORD: cache, "attention_mask": mask, "position_ids": positions, "use_cache": True}
         if compat.accepts(self._model, "logits_to_keep"):
             options["logits_to_keep"] = 1

@@ -9,7 +9,6 @@ from torch import nn
 
 from .. import compat
 from ..memory import lock, memory_of
-from ..models.fingerprint import fingerprint
 from ..notices import survived
 from . import capture
 from .steps import Steps
@@ -35,20 +34,22 @@ class Pool:
         self.refusal: str | None = None  # why this draft gets no graph
         self._slots: list[_Slot] = []  # the latest to be lent comes last
 
-    def lend(self, borrower: object, batch: int, length: int, text: object = None) -> tuple[Steps, bool] | None:
-        """Free steps with room for `length` columns, and whether they still hold `text`."""
-        with lock():
-            free = [slot for slot in self._slots if slot.borrower() is None and slot.batch == batch]
-            same = [slot for slot in free if text is not None and slot.text is text and slot.steps.capacity > length]
-            fitting = same or [slot for slot in free if slot.steps.capacity == capacity_for(length)]
-            if not fitting:
-                return None
-            self._slots.remove(fitting[0])
-            self.add(borrower, batch, fitting[0].steps)
-            return fitting[0].steps, bool(same)
+    def resume(self, borrower: object, length: int, text: object) -> Steps | None:
+        """The steps that `label` gave `text` for, if they still hold it and have room for `length` columns."""
+        if text is None:
+            return None
+        return self._lend(borrower, lambda slot: slot.text is text and slot.steps.capacity > length)
 
-    def add(self, borrower: object, batch: int, steps: Steps) -> None:
-        """A borrower has one slot, so any other that it had is free."""
+    def _lend(self, borrower: object, fits: Callable[[_Slot], bool]) -> Any:
+        with lock():
+            slot = next((slot for slot in self._slots if slot.borrower() is None and fits(slot)), None)
+            if slot is not None:
+                self._slots.remove(slot)
+                self._add(borrower, slot.batch, slot.steps)
+            return slot and slot.steps
+
+    def _add(self, borrower: object, batch: int, steps: Steps) -> None:
+        """A borrower has one slot, so any that it has outgrown is dropped."""
         with lock():
             kept = [slot for slot in self._slots if slot.borrower() is not borrower]
             spare = [slot for slot in kept if slot.borrower() is None][:-_MOST_IDLE]
@@ -67,13 +68,14 @@ class Pool:
         self, draft: nn.Module, borrower: object, batch: int, length: int, make: Callable[[int], Steps]
     ) -> Steps | None:
         """Free steps, or new ones from `make`, which takes a capacity. None, with a warning, if that fails."""
-        if lent := self.lend(borrower, batch, length):
-            return lent[0]
+        capacity = _capacity_for(length)
+        if steps := self._lend(borrower, lambda slot: (slot.batch, slot.steps.capacity) == (batch, capacity)):
+            return steps
         reason = self.refusal
         try:
             if reason is None:
-                steps = make(capacity_for(length))
-                self.add(borrower, batch, steps)
+                steps = make(capacity)
+                self._add(borrower, batch, steps)
                 return steps
         except capture.Unfit as error:
             reason = self.refusal = str(error)
@@ -84,11 +86,11 @@ class Pool:
         return None
 
 
-def pool_of(draft: nn.Module, *others: nn.Module) -> Pool:
-    """A graph knows weights by address, and skips all Python. So a change to `draft` or `others` empties the pool."""
+def pool_of(draft: nn.Module, *others: nn.Module, settings: Any = None) -> Pool:
+    """A graph knows weights by address, and skips all Python. So other weights or `settings` empty the pool."""
     modules = nn.ModuleList([draft, *others])
     addresses = tuple(tensor.data_ptr() for tensor in (*modules.parameters(), *modules.buffers()))
-    state = addresses, fingerprint(draft)
+    state = addresses, settings
     with lock():
         kept = memory_of(draft).kernels
         if "graphs" not in kept or kept["graphs"].state != state:
@@ -107,5 +109,5 @@ def why_not_captured(*parts: nn.Module) -> str | None:
     return None
 
 
-def capacity_for(length: int) -> int:
+def _capacity_for(length: int) -> int:
     return max(_SMALLEST, 1 << (length + _HEADROOM - 1).bit_length())

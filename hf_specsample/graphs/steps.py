@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
+import transformers as tf
 from torch import Tensor
 
 from ..notices import survived
@@ -17,6 +18,7 @@ _MOST_REPLAYS = 4  # for a longer backlog one eager pass is sooner done
 _MOST_COLUMNS = 1024  # in one eager pass, whose mask grows with the square
 _TOLERANCE = {torch.float32: 0.01}  # on the distance between logits
 _COARSE = 0.15
+_TOKENS = 53  # the made-up ids stay below this, as special tokens are mostly last
 
 # From a sliding window, or None, to the additive mask of a pass, [batch, 1, width, visible].
 Masks = Callable[[int | None], Tensor]
@@ -70,6 +72,13 @@ class Steps:
         if mask is not None:
             self._is_text[:, : mask.shape[1]].copy_(mask)
 
+    def copy_from(self, cache: tf.Cache, start: int) -> None:
+        """Take over the columns of a growing `cache` from `start` on."""
+        end = cache.get_seq_length()
+        self._cache.aim(self._columns[start:end], end)
+        for index, layer in enumerate(cache.layers):
+            self._cache.update(layer.keys[:, :, start:], layer.values[:, :, start:], index)
+
     def run(self, network: Network, start: int, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Read `inputs` as the columns from `start` on. What the cache held from there on is forgotten."""
         width = inputs[0].shape[1]
@@ -113,3 +122,8 @@ class Steps:
 
         self._cache.aim(columns, visible)
         return network(*inputs, positions=positions, masks=masks, cache=self._cache)
+
+
+def sample_ids(batch: int, vocab: int, device: torch.device) -> Tensor:
+    ids = torch.arange(batch * SAMPLE_COLUMNS, device=device).view(batch, -1)
+    return (7 * ids + 11) % min(vocab, _TOKENS)

@@ -18,7 +18,7 @@ from ..models.embeddings import nearest_ids
 from ..models.ranks import Ranks
 from ..models.target import Target
 from ..models.views import in_eval_mode
-from ..sampling.vocabulary import align, embeddable
+from ..sampling.vocabulary import embeddable
 from .context import MASKED, Context
 from .tapping import ask_for
 
@@ -43,7 +43,7 @@ class HeadDrafter(Drafter):
         self._embedding_rows = compat.embedding_rows(target.model)
         is_cached = isinstance(target.cache, tf.Cache)
         self._cached = int(target.cache.get_seq_length()) if is_cached else 0  # columns, before this call
-        self._vocab = 0  # the target's
+        self._has_begun = False
         self._offset = 0  # the column at which the call's ids begin
         self._mask: Tensor | None = None  # [batch, columns up to the prompt's end]; None without padding
         self._padding: Tensor | int = 0  # [batch, 1], its zeros
@@ -67,13 +67,13 @@ class HeadDrafter(Drafter):
     def propose(self, rows: Rows, draft: Draft) -> None:
         with contextlib.closing(self._guesses(draft)) as guesses:
             while self._wants_more(draft) and (logits := next(guesses, None)) is not None:
-                self._draw(draft, align(logits.to(draft.ids.device), self._vocab))
+                self._draw(draft, logits)
 
     def observe(self, rows: Rows, scored: Scored) -> None:
         parts = [scored.states[tap].to(self._device, self._dtype) for tap in self.taps]
         width = parts[0].shape[1]
-        if not self._vocab:
-            self._vocab = scored.logits.shape[-1]
+        if not self._has_begun:
+            self._has_begun = True
             self._begin(rows.ids[:, : scored.end], self._cached + width)
         standing = width - (scored.end - (rows.length - 1))
         self._context.unread.append(torch.cat([part[:, :standing] for part in parts], -1))

@@ -81,12 +81,18 @@ class Eagle3Drafter(HeadDrafter):
         for tapped in context.states().split(COLUMNS_AT_ONCE, 1):
             logits, carried = self._step(draft, self._steps.head.fuse(tapped), context.start)
             context.mark_read(tapped.shape[1])
+        yield logits
+        yield from self._following(draft, carried)
+
+    def _following(self, draft: Draft, carried: Tensor) -> Guesses:
+        """The guesses after a round's first, each from the head's own state."""
+        context = self._context
         column = context.start
         try:
             while True:
-                yield logits
                 logits, carried = self._step(draft, carried, column)
                 column += 1
+                yield logits
         finally:  # accepted or not, these came from the head's own states
             caches.crop(context.cache, column - context.start)
 

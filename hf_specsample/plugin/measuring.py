@@ -40,6 +40,7 @@ class SpeculativeLogitsProcessor(tf.LogitsProcessor):
         with torch.no_grad():
             logits = align(self._reader.logits(input_ids).to(scores.device, torch.float32), scores.shape[1])
         rows = Rows(input_ids, self.stats)
+        rows.vocab = scores.shape[1]
         draft = rows.draft(1)
         self._sampler.noise.advance(rows.length)
         self._sampler.draw(draft, self._shaped_as_scores(input_ids, logits))
