@@ -4,6 +4,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Iterator, MutableMapping
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from .. import compat
 from .tensors import is_inference, is_plain
 
 _SPARE_SLOTS = 256  # at least; and an eighth of a longer text
+
+# That of this thread's call, for a drafter that works in the spare slots of the target's cache.
+current_growth: "ContextVar[Growth | None]" = ContextVar("hf_specsample_growth", default=None)
 
 
 def growing_layer(cache: Any, index: int | None) -> Any:

@@ -7,7 +7,7 @@ import transformers as tf
 from torch import Tensor, nn
 
 from .linear import Matrix, product
-from .stack import Stack, Unsuitable, cache_records
+from .stack import Stack, Unsuitable, cache_records, sliding_window
 from .tensors import NO_VIEW, NUMBERS, view
 from .workers.tiles import PANEL
 
@@ -29,7 +29,7 @@ class Int8Llama:
         def rounded(projection: nn.Module) -> Matrix:
             return rounded_matrix(*_affine_map(projection, own_dtype), dtype)
 
-        self.stack = Stack(decoder.layers, dtype, rounded, _window)
+        self.stack = Stack(decoder.layers, dtype, rounded, sliding_window)
         self.layers = len(decoder.layers)
         self._norm, self._epsilon = decoder.norm.weight.detach().to(dtype), decoder.norm.variance_epsilon
         self._output = rounded(model.lm_head)
@@ -104,10 +104,6 @@ class Text:
         stack = self.weights.stack
         shape = (self.weights.layers, 2, batch, stack.kv_heads, slots, stack.size)
         return torch.empty(shape, dtype=stack.dtype, device="cpu")
-
-
-def _window(attention: Any) -> int:
-    return getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None)) or 0
 
 
 def _affine_map(layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:

@@ -11,32 +11,39 @@ from . import threads
 from .tensors import LONGEST_BLOCK, NUMBERS, address, is_dense, is_inference, is_plain, leaves_to_torch
 from .workers import emitter, jobs
 from .workers.few_rows import dots_worker, multiples_worker
+from .workers.four_bits import four_bit_worker
 from .workers.many_rows import DEPTH_UNIT, many_rows_worker
+from .workers.nibbles import sections
 from .workers.panels import STRIP
 from .workers.tiles import PANEL
 
-STORAGE = NUMBERS | {torch.int8: emitter.INT8}
+PACKED = torch.uint8  # the dtype of 4-bit weights
+STORAGE = NUMBERS | {torch.int8: emitter.INT8, PACKED: emitter.INT4}
 
 
 class Matrix(NamedTuple):
     """Contiguous CPU tensors."""
 
-    weight: Tensor  # [width, depth], or [depth, width] if transposed
+    weight: Tensor  # [width, depth], or [depth, width] if transposed; 4-bit weights are one run of bytes
     bias: Tensor | None = None
-    scale: Tensor | None = None  # [width] float32, for an int8 weight
+    scale: Tensor | None = None  # [width] float32, for weights of 8 or 4 bits
     transposed: bool = False
 
     @property
     def width(self) -> int:
-        return self.weight.shape[1 if self.transposed else 0]
+        return self.weight.shape[1 if self.transposed else 0] if self.scale is None else len(self.scale)
 
     def fields(self) -> tuple[int, int, int, int]:
         """As `jobs.MATRIX`."""
         return self.weight.data_ptr(), address(self.bias), address(self.scale), self.width
 
 
+def stored_shape(dtype: torch.dtype, width: int, depth: int) -> tuple[int, ...]:
+    return (sections(width, depth)[-1],) if dtype == PACKED else (width, depth)
+
+
 def reference(inputs: Tensor, matrix: Matrix) -> Tensor:
-    """In float64."""
+    """In float64. That for 4-bit weights is in int4.py."""
     weight = matrix.weight.double()
     output = inputs.double() @ (weight if matrix.transposed else weight.T)
     output = output if matrix.scale is None else output * matrix.scale
@@ -70,6 +77,8 @@ def product(inputs: Tensor, matrix: Matrix, *, is_prompt: bool = False) -> Tenso
 
 def worker_for(dtype: torch.dtype, is_prompt: bool) -> Any:
     """For weights of `dtype` that are not transposed."""
+    if dtype == PACKED:
+        return four_bit_worker()
     if is_prompt:
         return many_rows_worker()
     return dots_worker(emitter.PAIRS if dtype == torch.bfloat16 and emitter.MULTIPLIES_PAIRS else STORAGE[dtype])

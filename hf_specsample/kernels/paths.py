@@ -10,7 +10,7 @@ from .. import compat
 from .attention import FastAttention
 from .faults import attempt
 from .fused_layer import FusedLayer
-from .growth import Growth
+from .growth import Growth, current_growth
 from .linear import FastProduct
 from .swap import FastPath, is_large_matrix
 from .tensors import NUMBERS
@@ -20,6 +20,7 @@ def fast_paths(models: dict[nn.Module, list[nn.Module]], ending: contextlib.Exit
     """For one call, which closes `ending`. `models` has the modules of each that may be swapped."""
     growth = Growth()
     ending.callback(attempt, growth.close)
+    ending.callback(current_growth.reset, current_growth.set(growth))
     paths: dict[nn.Module, FastPath] = {}
 
     def add_all() -> None:

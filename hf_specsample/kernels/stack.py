@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from . import threads
 from .attention import Sight
-from .linear import STORAGE, Matrix, worker_for
+from .linear import STORAGE, Matrix, stored_shape, worker_for
 from .tensors import NUMBERS, is_dense, view
 from .workers import jobs
 from .workers.attention import attention_worker
@@ -33,6 +33,11 @@ def compile_workers(weights: torch.dtype) -> None:
 def cache_records(layers: Sequence[tuple[Tensor, Tensor]]) -> np.ndarray:
     """Of each layer's keys and values, [batch, heads, slots, size]. The caller keeps them alive."""
     return np.array([(view(keys), view(values)) for keys, values in layers], jobs.CACHE)
+
+
+def sliding_window(attention: Any) -> int:
+    """0 for none."""
+    return getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None)) or 0
 
 
 class Stack:
@@ -127,7 +132,7 @@ class Stack:
         )
 
     def _matrix(self, matrix: Matrix, width: int, depth: int) -> tuple[int, ...]:
-        if not is_dense(matrix.weight, self._weights, (width, depth)):
+        if not is_dense(matrix.weight, self._weights, stored_shape(self._weights, width, depth)):
             raise Unsuitable
         if matrix.bias is not None and not is_dense(matrix.bias, self.dtype, (width,)):
             raise Unsuitable

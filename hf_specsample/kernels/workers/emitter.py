@@ -8,7 +8,8 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 
 # How numbers are stored. Sums are always float32. PAIRS is bfloat16 that the CPU multiplies without widening.
-FLOAT32, BFLOAT16, FLOAT16, INT8, PAIRS = range(5)
+# INT4 has a layout of its own (nibbles.py), and so no item size.
+FLOAT32, BFLOAT16, FLOAT16, INT8, PAIRS, INT4 = range(6)
 ITEM_BYTES = (4, 2, 2, 1, 2)
 
 _TRIPLE, _, _FEATURE_LIST = cpu_target.target_context.codegen().magic_tuple()
@@ -18,6 +19,8 @@ CONVERTS_FLOAT16 = ARM or "+f16c" in _FEATURES
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 MULTIPLIES_PAIRS = LANES == 16 and "+avx512bf16" in _FEATURES
 IS_ICE_LAKE = "+avx512vbmi" in _FEATURES and not MULTIPLIES_PAIRS  # or a close relative
+MULTIPLIES_BYTES = {4: "+ssse3", 8: "+avx2", 16: "+avx512bw"}[LANES] in _FEATURES  # in pairs, and looks them up
+SUMS_BYTES = LANES == 16 and MULTIPLIES_BYTES and "+avx512vnni" in _FEATURES  # four products into a 32-bit lane
 HAS_BFLOAT16_MATRICES = "+amx-bf16" in _FEATURES or (ARM and "+bf16" in _FEATURES)
 REGISTERS = 32 if ARM or LANES == 16 else 16
 LINE = 64  # bytes in a cache line

@@ -69,6 +69,14 @@ def read_byte(_: Any, address: Any) -> Any:
 
 
 @intrinsic
+def write_byte(_: Any, address: Any, value: Any) -> Any:
+    def body(emit: Emitter, address: ir.Value, value: ir.Value) -> None:
+        emit.store(emit.builder.trunc(value, I8), emit.pointer(address))
+
+    return operation(types.void, [types.int64, types.int64], body)
+
+
+@intrinsic
 def read_eight_bytes(_: Any, address: Any) -> Any:
     return operation(types.int64, [types.int64], lambda emit, address: emit.load(emit.pointer(address), I64))
 

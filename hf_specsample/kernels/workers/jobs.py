@@ -30,12 +30,15 @@ def fill(array: np.ndarray, **fields: Any) -> None:
         array[name] = value
 
 
-# weight: [width, depth]. bias: [width]. scale: [width] float32, for int8 weights.
+# weight: [width, depth]. bias: [width]. scale: [width] float32, for weights of 8 or 4 bits.
 MATRIX = _layout("weight bias scale width")
 
 # inputs: [rows, depth]. output: [rows, width], the outputs of `count` `matrices` side by side.
 # `storage` is the weights', and `numbers` that of the inputs, biases and output.
 PRODUCT = _job_layout("matrices count storage inputs output numbers rows width depth")
+
+# source: [width, depth] `numbers`, to be multiplied by `factors`, [depth] float32, and rounded into the 4-bit `matrix`.
+ROUNDING = _job_layout("source numbers depth factors", matrix=MATRIX)
 
 # A tensor of [batch, heads, tokens, n] whose last axis is contiguous: its address, and its strides in bytes.
 VIEW = _layout("address row head token")
