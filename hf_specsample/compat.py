@@ -590,6 +590,73 @@ def involves_the_host(operation: Any, tensors: list[Tensor]) -> bool:
     return (bool(reads) and name != "index") or len({part.device for part in tensors if part.ndim}) > 1
 
 
+# For the 4-bit copy of a target.
+LowRank = tuple[Tensor, Tensor, float]  # an update of a weight: the first times the second times the number
+# A step writes over none of their keys and values, so `caches.snapshot` can undo several steps.
+_APPENDING_NAMES = """
+    DynamicLayer DynamicSlidingWindowLayer StaticLayer StaticSlidingWindowLayer DummyLayer LinearAttentionLayer
+    LinearAttentionAndFullAttentionLayer LinearAttentionAndSlidingWindowAttentionLayer
+    LinearAttentionAndStaticFullAttentionLayer LinearAttentionAndStaticSlidingWindowAttentionLayer
+"""
+APPENDING_CACHE_LAYERS = {getattr(tf.cache_utils, name, None) for name in _APPENDING_NAMES.split()}
+_LARGEST_STATE = 4096  # numbers in a buffer that a pass may write to, as RoPE does; larger ones are masks and tables
+
+
+def adapted_layer(module: torch.nn.Module) -> Any:
+    """The layer inside one of PEFT's adapter layers; None for any other module."""
+    return module._modules.get("base_layer")
+
+
+def lora_updates(module: Any) -> list[LowRank] | None:
+    """What a plain LoRA layer now adds to its base layer's weight. None for any other module."""
+    if (type(module).__module__, type(module).__name__) != ("peft.tuners.lora.layer", "Linear"):
+        return None
+    is_idle = module.disable_adapters or module.merged
+    names = [name for name in module.active_adapters if name in module.lora_A and not is_idle]
+    if any(name in module.lora_variant or module.lora_B[name].bias is not None for name in names):
+        return None
+    updates = [(module.lora_B[name].weight, module.lora_A[name].weight, module.scaling[name]) for name in names]
+    return updates if all(up.is_cpu and down.is_cpu for up, down, _ in updates) else None
+
+
+def weight_store(module: Any) -> Mapping[str, Tensor]:
+    """Where accelerate keeps an offloaded module's weights."""
+    return module._hf_hook.weights_map
+
+
+def stored_weight(module: torch.nn.Module, name: str) -> Tensor:
+    """One of its own, wherever it is kept. The module is left as it is."""
+    return (weight_store(module)[name] if has_offloaded_weights(module) else getattr(module, name)).detach()
+
+
+def offloads_children(module: Any) -> bool:
+    """Whether accelerate brings in the weights of all that is inside `module` before its `forward`."""
+    return has_offloaded_weights(module) and module._hf_hook.place_submodules
+
+
+def compute_device(module: Any) -> torch.device:
+    """Of a module with a `weight`."""
+    device = module._hf_hook.execution_device if has_offloaded_weights(module) else module.weight.device
+    return torch.device("cpu" if device is None else device)
+
+
+def version_of(tensor: Tensor) -> int:
+    """It goes up with each change in place, except through `.data`."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def separate_tensors(view: torch.nn.Module) -> None:
+    """From now on, the module that `view` shows keeps a weight that is replaced on it, or a buffer that is updated."""
+    buffers = dict(view._buffers)
+    small = [name for name, buffer in buffers.items() if buffer is not None and buffer.numel() <= _LARGEST_STATE]
+    buffers |= {name: buffers[name].clone() for name in small}
+    vars(view).update(_parameters=dict(view._parameters), _buffers=buffers)
+
+
+def set_weights(view: Any, **weights: Tensor) -> None:
+    view._parameters.update(weights)
+
+
 # For the CPU kernels.
 LLAMA_FAMILY = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3", "smollm3": "SmolLM3"}
 MATRIX_LAYERS = (torch.nn.Linear, Conv1D)

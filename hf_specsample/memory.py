@@ -25,6 +25,8 @@ class Memory:
     experience: MutableMapping[nn.Module, dict[Any, Any]] = field(default_factory=weakref.WeakKeyDictionary)
     # Of a target: the drafts that were loaded for it, each with its device, by name.
     drafts: dict[str, tuple[Any, nn.Module]] = field(default_factory=dict)
+    # Of a target: its 4-bit copy, with what else `self_draft` keeps.
+    self_draft: dict[Any, Any] = field(default_factory=dict)
     # Of a draft: its side of each conversation, for as long as the target's cache lives.
     conversations: MutableMapping[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
     # What the kernels have made of the model, such as a rounded copy, by name.

@@ -26,6 +26,7 @@ from ..models.ranks import Ranks
 from ..models.target import Target
 from ..models.views import in_eval_mode
 from ..notices import survived
+from ..self_draft.drafter import self_drafters
 from .draft_inputs import draft_prompt
 from .request import Request
 from .sampler import Sampler
@@ -36,6 +37,8 @@ def make_drafters(request: Request, target: Target, rows: Rows, sampler: Sampler
     makers: list[Callable[[Request, Target, Rows, Sampler], list[Drafter]]] = []
     if request.draft is not None or request.early_exit is not None:
         makers.append(_model_drafter)
+    elif request.config.draft == "self":
+        makers.append(lambda *_: self_drafters(target, sampler.draw, request.config, request.fall_back))
     if uses_lookup(request.config):
         makers.append(lambda *_: [LookupDrafter()])
     if not makers:

@@ -1,4 +1,4 @@
-"""Matrices at 4 bits: rounding a weight, and the plain reference of its product. The format is in workers/nibbles.py."""
+"""Matrices at 4 bits: rounding a weight, and the plain reference of its product. nibbles.py has the format."""
 
 from collections.abc import Sequence
 

@@ -39,6 +39,7 @@ class Budget:
             self._left = {device: int(size * _USABLE) for device, size in get_max_memory().items()}
         else:
             self._left = {device: size for device, size in get_max_memory(dict(max_memory)).items() if device != "disk"}
+        self._least_layers = 2  # accelerate keeps room for one layer to be read in beside those that stay
         if not self._left:
             raise ValueError('max_memory must name a device to compute on: a GPU\'s number, "mps" or "cpu"')
 
@@ -53,14 +54,27 @@ class Budget:
                 return device
         raise _shortage(f"the draft {name!r} and its cache need {readable(needed)} on one device", needed, candidates)
 
+    @property
+    def computes_on_cpu(self) -> bool:
+        return not any(size for device, size in self._left.items() if device != "cpu")
+
+    def place_copy(self, size: int, target: Footprint) -> str | None:
+        """Keep `size` bytes on the CPU for the target's 4-bit copy, or else say why not. The target may go to disk."""
+        needed, left = size + target.cache + target.largest_layer, self._left.get("cpu", 0)
+        if needed > left:
+            need = f"needs {readable(needed)} with the target's cache and largest layer"
+            return f"{need}, and {readable(left)} were left; raise max_memory or lower cache_tokens"
+        self._left["cpu"] -= size
+        self._least_layers = 1
+        return None
+
     def for_target(self, name: str, target: Footprint) -> dict[Device, int]:
         """What the target's weights may take on each device. Whatever does not fit stays on disk."""
         # A layer's cache lies where the layer computes, and offloaded layers compute on an accelerator if there is one.
         computing = {device: size for device, size in self._left.items() if device != "cpu" and size} or self._left
         total = max(sum(computing.values()), 1)
         room = {device: size - target.cache * computing.get(device, 0) // total for device, size in self._left.items()}
-        # accelerate keeps room for one layer to be read in beside those that stay.
-        least = min(target.weights, 2 * target.largest_layer)
+        least = min(target.weights, self._least_layers * target.largest_layer)
         if sum(room.values()) < target.weights and max(room.values()) < least:
             needed = least + target.cache
             need = f"even offloaded, the target {name!r} and its cache need {readable(needed)}"

@@ -13,6 +13,8 @@ from ..checkpoints.heads import HeadCheckpoint, PredictionLayers, find_draft
 from ..checkpoints.named import prediction_layers
 from ..config import is_count
 from ..plugin.entry import enable
+from ..self_draft import obstacles
+from ..self_draft.layers import layers_of
 from ..text.tokenizers import same_tokens
 from .budget import Budget, Device, Footprint, label, readable
 
@@ -57,7 +59,7 @@ def load_pair(
     """`(target, draft, tokenizer)`, with the target enabled. Each name is a Hub id, a folder or a PEFT adapter.
 
     Args:
-        draft: May also be a trained head. "mtp" is attached to the target, and None is returned for it.
+        draft: May also be a trained head. "self" and "mtp" are attached to the target, and None is returned.
         device_map: With "auto" or another of accelerate's strategies, the draft goes whole on the fastest device that
             holds it and the target is split or offloaded over the rest. A device or a dict places the target as given.
         max_memory: What both models and their caches may take on each device, such as `{0: "20GB", "cpu": "60GB"}`.
@@ -113,15 +115,20 @@ def load_models(
     if max_memory is not None and not planned:
         raise ValueError('max_memory needs a device_map that plans, such as "auto", and a target that is not sharded')
     target = Checkpoint.find(target_name, trust_remote_code)
-    drafts = [_find_draft(name, target) for name in draft_names]
+    drafts = [_find_draft(name, target) for name in draft_names if name != "self"]
     tokenizer = target.required_tokenizer()
     tokenizers = [_own_tokenizer(draft, target, tokenizer, allowed=other_tokenizer) for draft in drafts]
 
-    devices = [draft_device] * len(drafts)
+    devices, no_copy = [draft_device] * len(drafts), None
     if planned:
-        devices, target_options["max_memory"] = _plan(target, drafts, max_memory, dtype, cache_tokens, draft_device)
+        # The skeleton does not show a quantisation that is only asked for now, which rules the copy out.
+        with_copy = "self" in draft_names and target_options.get("quantization_config") is None
+        plan = _plan(target, drafts, max_memory, dtype, cache_tokens, draft_device, with_copy=with_copy)
+        devices, target_options["max_memory"], no_copy = plan
     model = target.load(device_map=None if sharded else device_map, dtype=dtype, **target_options)
     notices.log.info("target %s: %s", target.name, _describe(compat.base_model(model)))
+    if no_copy:
+        obstacles.refuse(compat.base_model(model), no_copy)
     loaded = []
     for draft, device, own in zip(drafts, devices, tokenizers, strict=True):
         if isinstance(draft, PredictionLayers):
@@ -131,6 +138,9 @@ def load_models(
         device = compat.input_device(compat.base_model(model)) if device is None else device
         loaded.append(LoadedDraft(draft.name, draft.load(device_map={"": device}, dtype=dtype), own))
         notices.log.info("draft %s: whole on %s", draft.name, label(device))
+    for place, name in enumerate(draft_names):
+        if name == "self":
+            loaded.insert(place, LoadedDraft("self", None, None))
     return Models(enable(model), loaded, tokenizer)
 
 
@@ -164,13 +174,17 @@ def _plan(
     dtype: torch.dtype | str,
     cache_tokens: int,
     draft_device: Device | torch.device | None,
-) -> tuple[list[Any], dict[Device, int]]:
-    """Each draft's device, and the bytes left for the target's weights."""
+    *,
+    with_copy: bool,
+) -> tuple[list[Any], dict[Device, int], str | None]:
+    """Each draft's device, the bytes left for the target's weights, and why its 4-bit copy has no room, if so."""
     budget = Budget(max_memory)
-    sizes = [Footprint.of(checkpoint.skeleton(dtype), cache_tokens) for checkpoint in (target, *drafts)]
+    skeletons = [checkpoint.skeleton(dtype) for checkpoint in (target, *drafts)]
+    sizes = [Footprint.of(skeleton, cache_tokens) for skeleton in skeletons]
     devices = [
         budget.place_draft(draft.name, size, draft_device) for draft, size in zip(drafts, sizes[1:], strict=True)
     ]
+    no_copy = _plan_copy(budget, skeletons[0], sizes[0]) if with_copy else None
     room = budget.for_target(target.name, sizes[0])
     notices.log.info(
         "keeping %s for the caches of %d tokens; the target's %s of weights may use %s",
@@ -179,7 +193,18 @@ def _plan(
         readable(sizes[0].weights),
         ", ".join(f"{readable(size)} on {label(device)}" for device, size in room.items()),
     )
-    return devices, room
+    return devices, room, no_copy
+
+
+def _plan_copy(budget: Budget, skeleton: Any, target: Footprint) -> str | None:
+    """No room is kept for a copy that could not run. Each call finds the reason for that itself."""
+    layers = layers_of(skeleton)
+    if not budget.computes_on_cpu or obstacles.in_model(skeleton, layers):
+        return None
+    size = obstacles.size_of(layers)
+    if (shortage := budget.place_copy(size, target)) is None:
+        notices.log.info("keeping %s on cpu for the target's 4-bit copy", readable(size))
+    return shortage
 
 
 def _describe(model: Any) -> str:

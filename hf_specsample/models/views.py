@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -28,10 +28,12 @@ def in_eval_mode(model: nn.Module) -> nn.Module:
     """Without dropout, which would spoil a draft's guesses and use up the target's random numbers."""
     if not any(module.training for module in model.modules()):
         return model
-    children = compat.children(model)
-    if not children and type(model) in (nn.Linear, nn.Embedding):  # the same in either mode, and may have a kernel
+    if not compat.children(model) and type(model) in (
+        nn.Linear,
+        nn.Embedding,
+    ):  # the same in either mode, and may have a kernel
         return model
-    view = view_of(model, {name: child and in_eval_mode(child) for name, child in children.items()})
+    view = view_of(model, _each_child(model, in_eval_mode))
     view.training = False
     share_memory(model, view)
     return view
@@ -39,9 +41,13 @@ def in_eval_mode(model: nn.Module) -> nn.Module:
 
 def without_hooks(module: nn.Module) -> Any:
     """As the model's authors wrote it: none of the user's hooks runs, nor a `forward` that they have replaced."""
-    view = view_of(module, {name: child and without_hooks(child) for name, child in compat.children(module).items()})
+    view = view_of(module, _each_child(module, without_hooks))
     compat.skip_hooks(view)
     return view
+
+
+def _each_child(module: nn.Module, change: Callable[[nn.Module], Any]) -> dict[str, nn.Module | None]:
+    return {name: None if child is None else change(child) for name, child in compat.children(module).items()}
 
 
 def _rebound(forward: Any, module: nn.Module, view: nn.Module) -> Any:

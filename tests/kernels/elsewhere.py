@@ -26,7 +26,7 @@ def emulate_pairs():
 def main(cpu):
     if cpu == "pairs":
         emulate_pairs()  # before the workers read the constant
-    from .samples import checked_attention, checked_product, llama, noise, operands
+    from .samples import checked_attention, checked_four_bits, checked_product, llama, noise, operands
     from .test_fused_layer import distance, logits_of
 
     torch.set_num_threads(2)
@@ -38,6 +38,8 @@ def main(cpu):
         return
     checked_product(*operands(5, 50, 100, torch.bfloat16, "int8"))
     checked_product(*operands(5, 50, 100, torch.bfloat16, "Conv1D"))
+    for rows in (1, 2, 7):
+        checked_four_bits(rows, 50, 300, torch.bfloat16)
     for dtype in (torch.float32, torch.bfloat16):
         checked_attention(
             *noise((2, 4, 5, 80), (2, 2, 45, 80), (2, 2, 45, 80), dtype=dtype), noise((1, 1, 5, 45))[0] > 0

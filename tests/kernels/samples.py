@@ -2,7 +2,7 @@
 
 import torch
 
-from hf_specsample.kernels import attention, linear
+from hf_specsample.kernels import attention, int4, linear
 from hf_specsample.kernels.linear import Matrix
 
 from .. import toys
@@ -50,6 +50,25 @@ def checked_product(inputs, matrix, is_prompt=False):
     expected = linear.reference(inputs, matrix)
     torch.testing.assert_close(actual.double(), expected, rtol=torch.finfo(inputs.dtype).eps, atol=5e-4)
     return actual
+
+
+def rounded(weight, inputs=None):
+    (matrix,) = int4.empty_matrices([weight.shape])
+    int4.round_into(matrix, weight, inputs)
+    return matrix
+
+
+def checked_four_bits(rows, width, depth, dtype):
+    inputs, exact = operands(rows, width, depth, dtype)
+    matrix = rounded(exact.weight)._replace(bias=exact.bias)
+    actual, expected = linear.product(int4.padded(inputs), matrix), int4.reference(inputs, matrix)
+    assert actual.dtype == dtype
+    # An input that lies half way between two bytes may go to either.
+    torch.testing.assert_close(actual.double(), expected, rtol=torch.finfo(dtype).eps, atol=0.1)
+    assert (actual - expected).norm() < max(torch.finfo(dtype).eps, 1e-3) * expected.norm()
+    # Even steps on bell-shaped weights lose 0.095 of a product. Nothing finer than 0.063 is possible in 4 bits.
+    inputs = torch.eye(depth, dtype=dtype)
+    assert (int4.reference(inputs, matrix) - linear.reference(inputs, exact)).norm() < 0.105 * exact.weight.norm()
 
 
 def checked_attention(queries, keys, values, mask=None, causal=False):

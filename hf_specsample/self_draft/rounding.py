@@ -1,0 +1,83 @@
+"""Making the copy, and keeping it up to date."""
+
+import functools
+import os
+import threading
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers as tf
+from torch import Tensor
+
+from .. import compat, notices
+from ..kernels import int4
+from ..kernels.linear import Matrix
+from ..memory import memory_of
+from .layers import Layer
+from .rounded import RoundedModel
+
+_TOKENS = 48  # of the made-up text
+_COMMONEST, _RAREST = 1 / 256, 0.9  # its ids, as shares of the vocabulary; special tokens are first or last
+
+
+@dataclass
+class Copy:
+    shapes: list[int4.Shape]
+    matrices: list[Matrix]
+    marks: list[Hashable]  # of the weight that each matrix was rounded from; None until it has been
+
+
+def rounded_model(model: tf.PreTrainedModel, layers: list[Layer]) -> RoundedModel:
+    """The first call rounds all of `layers`, and later ones those whose weights have changed."""
+    kept, shapes = memory_of(model).self_draft, [layer.shape for layer in layers]
+    # A lock of its own, as this is slow; and one for each process, as a forked child's would be held for ever.
+    with kept.setdefault(os.getpid(), threading.Lock()), torch.inference_mode(False), torch.no_grad():
+        if (copy := kept.get("copy")) is None or copy.shapes != shapes:
+            copy = kept["copy"] = None  # so that the old one is freed first
+            copy = kept["copy"] = Copy(shapes, int4.empty_matrices(shapes), [None] * len(layers))
+        marks = [layer.mark() for layer in layers]
+        if stale := {index for index, mark in enumerate(marks) if mark != copy.marks[index]}:
+            began = time.perf_counter()
+            _round(model, layers, copy, {index: marks[index] for index in stale})
+            notices.log.info("rounded %d matrices to 4 bits in %.1f s", len(stale), time.perf_counter() - began)
+    return RoundedModel(model, layers, copy.matrices)
+
+
+def _round(model: tf.PreTrainedModel, layers: list[Layer], copy: Copy, waiting: dict[int, Hashable]) -> None:
+    """A pass over a made-up text rounds each matrix as it gets there, and so knows the sizes of its inputs."""
+    progress = tf.utils.logging.tqdm(total=len(waiting), desc="Making the 4-bit copy", unit="matrix", leave=False)
+
+    def round_one(index: int, inputs: Tensor | None) -> None:
+        if index in waiting:
+            copy.marks[index] = None
+            with torch.autocast("cpu", enabled=False):
+                int4.round_into(copy.matrices[index], layers[index].weight(), inputs)
+            copy.marks[index] = waiting.pop(index)
+            progress.update()
+
+    with progress:
+        reader = RoundedModel(model, layers, copy.matrices)
+        for index, layer in enumerate(reader.layers):
+            layer.before = functools.partial(round_one, index)
+        try:
+            with reader.with_tables():
+                reader.view(**_made_up_inputs(model), use_cache=False)
+        except Exception as error:  # it needs other inputs. A fault in the rounding itself comes again below.
+            notices.survived("the 4-bit copy's pass over a made-up text", error)
+        for index in sorted(waiting):
+            round_one(index, None)
+
+
+def _made_up_inputs(model: tf.PreTrainedModel) -> dict[str, Any]:
+    """Which channels carry large values depends little on the text, so random tokens serve, mostly common ones."""
+    generator = torch.Generator().manual_seed(0)
+    shares = _COMMONEST * (_RAREST / _COMMONEST) ** torch.rand((1, _TOKENS), generator=generator, device="cpu")
+    ids = (shares * compat.embedding_rows(model)).long()[:, : compat.context_size(model)]
+    if not model.config.is_encoder_decoder:
+        return {"input_ids": ids}
+    hidden = model.get_encoder().config.hidden_size
+    encoded = torch.randn((1, _TOKENS, hidden), generator=generator, device="cpu").to(model.dtype)
+    return {"decoder_input_ids": ids, "encoder_outputs": (encoded,)}
