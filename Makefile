@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 OLDEST := .transformers-oldest
+DEMO := .venv-demo
+# PyPI's torch for Linux brings gigabytes of CUDA libraries, which the demo does not use.
+CPU_TORCH ?= --extra-index-url https://download.pytorch.org/whl/cpu
 SEEDS ?= 0 2000
 
-.PHONY: demo test test-oldest sweep scenarios
+.PHONY: demo test test-oldest test-aarch64 sweep scenarios
 
-demo: $(READY)
-	$(BIN)/hf-specsample generate --target HuggingFaceTB/SmolLM2-1.7B-Instruct \
-		--draft HuggingFaceTB/SmolLM2-135M-Instruct --max-new-tokens 96 --compare \
+# On the CPU: on a GPU this draft has too many layers to pay.
+demo: $(DEMO)/.ready
+	$(DEMO)/bin/hf-specsample generate --target HuggingFaceTB/SmolLM2-1.7B-Instruct \
+		--draft HuggingFaceTB/SmolLM2-135M-Instruct --device-map cpu --max-new-tokens 96 --compare \
 		"Write a Python function that checks whether a number is prime."
 
 test: $(READY)
@@ -20,6 +24,10 @@ test: $(READY)
 # The tests again, on the oldest supported transformers.
 test-oldest: $(READY) $(OLDEST)
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/pytest -q
+
+# The kernels on an emulated 64-bit ARM. It needs qemu-user.
+test-aarch64: $(READY)
+	PYTHON=$(BIN)/python tests/kernels/aarch64.sh build/aarch64
 
 # Every causal-LM architecture against plain generate; rewrites the table in docs/compatibility.md.
 # A run that was stopped, or found a fault, resumes from its journal. KINDS="llama mamba" judges only those, anew.
@@ -35,6 +43,12 @@ scenarios: $(READY)
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	touch $@
+
+$(DEMO)/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(DEMO)
+	$(DEMO)/bin/pip install -q -c constraints.txt $(CPU_TORCH) --no-deps torch
+	$(DEMO)/bin/pip install -q -c constraints.txt -e ".[cpu]"
 	touch $@
 
 $(OLDEST): | $(READY)

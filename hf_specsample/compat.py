@@ -175,6 +175,15 @@ def room_for_more_graphs(
     return settings.patch(cache_size_limit=_MORE_GRAPHS * settings.cache_size_limit)
 
 
+def samples_past_the_end(model: tf.PreTrainedModel, config: tf.GenerationConfig, kwargs: dict[str, Any]) -> bool:
+    """On Apple GPUs, and compiled on CUDA, plain `generate` learns a step late that all rows have ended."""
+    cache, is_deferred = cache_in(kwargs), generation.DeferredStopCheck.is_supported
+    is_returned = config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
+    asks = "is_compiled" in inspect.signature(is_deferred).parameters  # after 5.17
+    options = {"is_compiled": compiles(model, config, kwargs)} if asks else {}
+    return is_deferred(input_device(model), cache, is_returned, is_assistant=False, **options)
+
+
 def mask_name(model: tf.PreTrainedModel) -> str:
     """Of the mask over the ids that are decoded."""
     return "decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask"

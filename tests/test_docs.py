@@ -5,12 +5,12 @@ import shlex
 from pathlib import Path
 
 import pytest
+import torch
 
 from hf_specsample.cli.main import main
-from hf_specsample.decoding import decode
+from hf_specsample.sampling import rules
 
 from . import toys
-from .oracle import GREEDY, assert_same
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -48,9 +48,18 @@ def test_the_readmes_commands(with_toys, capsys):
 
 def test_the_manuals_own_drafter(monkeypatch):
     names = {"__name__": "hf_specsample.drafters.repeat", "__package__": "hf_specsample.drafters"}
-    exec(next(code for code in blocks("docs/architecture.md", "python") if "RepeatDrafter" in code), names)
-    monkeypatch.setattr(decode, "make_drafters", lambda *_: [names["RepeatDrafter"]()])
-    assert_same(*toys.pair(), suppress_tokens=list(range(2, toys.VOCAB)), max_new_tokens=40, **toys.prompts(), **GREEDY)
+    exec("\n".join(blocks("docs/architecture.md", "python")), names)
+    names["test_repetition"](monkeypatch)
+
+
+def test_the_worked_round():
+    """The rule gives the page's outcome from the page's numbers."""
+    page = (ROOT / "docs/how-it-works.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| \d \| `\w+` \| ([\d.]+) \| ([\d.]+) \| [\d.]+ \| ([\d.]+) \| (\w+)", page, re.MULTILINE)
+    draft, target, uniforms = torch.tensor([[float(number) for number in row[:3]] for row in rows]).T
+    draft, target = (torch.stack([share, 1 - share], -1)[None] for share in (draft, torch.cat([target, target[:1]])))
+    kept, _ = rules.rejection(torch.zeros((1, 5), dtype=torch.long), draft, target, uniforms[None])
+    assert [row[3] for row in rows].index("rejected") == kept
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

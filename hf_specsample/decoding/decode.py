@@ -60,6 +60,8 @@ def decode(
             for column in rounds(target, drafters, planner, sampler, rows, ranks):
                 with clock.paused():
                     output.put(column)
+        if sampler.do_sample and rows.length < rows.max_length and compat.samples_past_the_end(model, config, kwargs):
+            sampler.noise.skip(rows.length, column.scores)  # so that the next call too has plain `generate`'s text
     finally:
         target.keep(rows.length - 1)  # after an exception, no draft token stays in the user's cache
         sampler.noise.give_back()

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from .. import compat
 from ..memory import memory_of
-from . import threads
 from .attention import is_sdpa, sight
 from .faults import attempt
 from .growth import Growth, commit, growing_layer, visible
@@ -91,8 +90,6 @@ class FusedLayer:
 def _is_plain_call(kwargs: dict[str, Any]) -> bool:
     if not is_inference() or compat.has_global_hooks() or kwargs.get("is_causal") is False:
         return False
-    if torch.get_num_threads() > 1 and not threads.launcher():
-        return False  # the modules' products can still use a pool of Python threads
     return all(name in _KNOWN_ARGUMENTS or value is None or value is False for name, value in kwargs.items())
 
 

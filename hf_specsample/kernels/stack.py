@@ -81,12 +81,10 @@ class Stack:
         `turns` are the rotary cosines and sines, [batch or 1, tokens, size].
         """
         batch, tokens, _ = inputs.shape
-        states, launcher = torch.empty_like(inputs), threads.launcher()
+        states = torch.empty_like(inputs)
         job = self._job.copy()
         jobs.fill(
             job,
-            launcher=launcher,
-            threads=torch.get_num_threads() if launcher else 1,
             product_worker=self._products[is_prompt and batch * tokens >= _MANY_ROWS],
             caches=caches.ctypes.data,
             batch=batch,
@@ -97,7 +95,7 @@ class Stack:
             sines=view(turns[1].unsqueeze(1)),
             sight=sight,
         )
-        threads.run_alone(pass_worker(), job)
+        threads.run_leading(pass_worker(), job)
         return states
 
     def _layer(self, layer: Any, matrix_of: Callable[..., Matrix], window_of: Callable[..., int]) -> np.ndarray:

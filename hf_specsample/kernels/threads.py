@@ -1,4 +1,7 @@
-"""Running a worker on several threads without fighting torch's."""
+"""Running a worker on several threads without fighting torch's.
+
+Sharing torch's OpenMP pool matters: its threads spin for a while after each operation, and would slow any others down.
+"""
 
 import ctypes
 import functools
@@ -9,16 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from .workers import jobs
+from .workers.team import helping_worker
+
 _PROCESS = os.getpid()
-
-
-def launcher() -> int:
-    """The address of `GOMP_parallel` in torch's own OpenMP, or 0.
-
-    Sharing that pool matters: its threads spin for a while after each operation, and would slow any others down.
-    """
-    parallel = _usable_openmp()
-    return 0 if parallel is None else ctypes.c_size_t.from_buffer(parallel).value
 
 
 def run(worker: Any, job: np.ndarray) -> None:
@@ -38,8 +35,21 @@ def run(worker: Any, job: np.ndarray) -> None:
     _check(job)
 
 
-def run_alone(worker: Any, job: np.ndarray) -> None:
-    worker.ctypes(job.ctypes.data)
+def run_leading(worker: Any, job: np.ndarray) -> None:
+    """Call `worker` on this thread. It starts the others for each of its steps, through a launcher or a team."""
+    threads = job["threads"] = torch.get_num_threads()
+    team = jobs.record(jobs.TEAM)
+    try:
+        if parallel := _usable_openmp():
+            job["launcher"] = ctypes.c_size_t.from_buffer(parallel).value
+        elif threads > 1:
+            job["team"] = team.ctypes.data
+            helping = helping_worker()
+            for _ in range(threads - 1):
+                _pool(os.getpid()).submit(lambda: helping.ctypes(team.ctypes.data))
+        worker.ctypes(job.ctypes.data)
+    finally:
+        team["is_over"] = True
     _check(job)
 
 
@@ -55,12 +65,15 @@ def _usable_openmp() -> Any:
 
 @functools.cache
 def _openmp() -> Any:
-    try:
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
-    except (OSError, AttributeError):
+    """`GOMP_parallel` as torch finds it: in a preloaded library first. Its OpenMP on Windows has none."""
+    if os.name != "posix":
         return None
-    parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
-    return parallel
+    for library in (None, torch._C.__file__):
+        if parallel := getattr(ctypes.CDLL(library), "GOMP_parallel", None):
+            parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+            parallel.restype = None
+            return parallel
+    return None
 
 
 @functools.cache

@@ -87,6 +87,11 @@ class SharedNoise:
         del self._ahead[: max(column - self._first, 0)]
         self._first = column
 
+    def skip(self, column: int, like: Tensor) -> None:
+        """Use up the noise of `column`, which is not written."""
+        self.at(column, like)
+        self.advance(column + 1)
+
     def give_back(self) -> None:
         """Undo the draws for unsettled columns, unless that would replay numbers that someone else has drawn since."""
         for draw in reversed(self._ahead):

@@ -1,12 +1,14 @@
 """The device path, on simulated devices."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
 
 import hf_specsample
 from benchmarks.tape import taped
+from hf_specsample import compat
 from hf_specsample.graphs import capture
 from tests import toys
 from tests.clocks import priced
@@ -125,3 +127,19 @@ def test_float64_or_a_stray_host_tensor_would_fail_these_tests(cuda, mistake, me
     target, draft = map(place, toys.pair())
     with pytest.raises((TypeError, RuntimeError), match=message):
         run(cuda, target, assistant_model=draft, logits_processor=[lambda ids, scores: mistake(scores)])
+
+
+@pytest.mark.parametrize("limit", [40, 3], ids=["ended by a token", "ended by the limit"])
+def test_later_calls_have_plain_text_where_plain_learns_of_the_end_a_step_late(monkeypatch, limit):
+    monkeypatch.setattr(compat.generation.DeferredStopCheck, "is_supported", lambda *_, **__: True)
+    monkeypatch.setattr(torch, "Event", mock.Mock())
+    target, draft = toys.pair()
+    call = dict(toys.prompts(), do_sample=True, max_new_tokens=limit, eos_token_id=list(range(80, 96)))
+
+    def texts(generate, **drafting):
+        torch.manual_seed(0)
+        return [generate(target, **call, **drafting).tolist() for _ in range(4)]
+
+    config = {"draft_length": 3, "verification": "coupled"}
+    ours = texts(hf_specsample.generate, assistant_model=draft, speculative_config=config)
+    assert ours == texts(type(target).generate)

@@ -73,9 +73,10 @@ LAYER = _layout(
 CACHE = _layout("", keys=VIEW, values=VIEW)
 
 # inputs and states (the result): [batch, tokens, hidden]. There are `count` `layers` and `caches`.
-# `cosines` and `sines` have one head. `launcher` and the three workers are C functions.
+# `cosines` and `sines` have one head.
+# `launcher` and the three workers are C functions. Without a launcher, `team` shares the work.
 PASS = _job_layout(
-    "launcher product_worker attention_worker token_worker "
+    "launcher team product_worker attention_worker token_worker "
     "layers caches count storage numbers batch tokens inputs states",
     cosines=VIEW,
     sines=VIEW,
@@ -84,3 +85,6 @@ PASS = _job_layout(
 
 # One `stage` of one layer of a `whole` pass, for each token. It reads `source` and writes `result`.
 TOKENS = _job_layout("stage whole layer cache source result")
+
+# `offer` is the number of the job on offer, or 0. `offers` counts them, and `inside` the helpers that are at work.
+TEAM = _layout("offer offers worker job inside is_over")

@@ -11,6 +11,7 @@ from .compiling import compiled, helper
 from .emitter import ITEM_BYTES, LANES
 from .intrinsics import allocate, keep_alive, launch, record_at, take_ticket
 from .jobs import ATTENTION, CACHE, LAYER, MATRIX, PASS, PRODUCT, TOKENS
+from .team import lead
 from .vectors import load, rounded, silu, spread, store, sum_lanes
 
 HEAD_UNIT = 32  # a head's size is a multiple of this, so that each half is whole vectors
@@ -63,7 +64,10 @@ def _run_layers(address: int) -> None:
 @helper
 def _run(whole: Any, worker: int, jobs: Any, threads: int) -> None:
     jobs[0].threads = threads
-    launch(whole.launcher if threads > 1 else 0, worker, np.int64(jobs.ctypes.data), threads)
+    if threads > 1 and whole.team:
+        lead(whole.team, worker, np.int64(jobs.ctypes.data))
+    else:
+        launch(whole.launcher if threads > 1 else 0, worker, np.int64(jobs.ctypes.data), threads)
     if not jobs[0].ticket:
         raise MemoryError
 

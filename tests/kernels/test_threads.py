@@ -1,0 +1,47 @@
+"""The kernels use all of torch's threads, with or without its OpenMP."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from hf_specsample.kernels import threads
+from hf_specsample.kernels.workers import jobs
+
+from .samples import llama
+from .test_fused_layer import logits_of
+
+
+def test_without_openmp_a_team_gives_the_same_bits(monkeypatch):
+    """As on Windows, and after a fork."""
+    model, record, teams = llama("llama", vocab_size=256).bfloat16(), jobs.record, []
+    expected = logits_of(model, [20, 27, 30])
+
+    def recording(layout, **fields):
+        made = record(layout, **fields)
+        teams.extend([made] * (layout is jobs.TEAM))
+        return made
+
+    monkeypatch.setattr(threads, "_usable_openmp", lambda: None)
+    monkeypatch.setattr(jobs, "record", recording)
+    torch.set_num_threads(3)
+    for _ in range(5):
+        assert torch.equal(logits_of(model, [20, 27, 30]), expected)
+    assert teams and all(team["offers"][0] and team["is_over"][0] for team in teams)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs LD_PRELOAD and a C compiler")
+def test_a_preloaded_openmp_is_the_one_that_is_used(tmp_path):
+    library = tmp_path / "libother.so"
+    command = ["cc", "-shared", "-fPIC", "-xc", "-o", library, "-"]
+    subprocess.run(command, input=b"void GOMP_parallel(void (*f)(void *), void *data) { f(data); }", check=True)
+    program = f"""
+import ctypes
+from hf_specsample.kernels import threads
+found, preloaded = threads._openmp(), ctypes.CDLL({str(library)!r}).GOMP_parallel
+assert ctypes.c_size_t.from_buffer(found).value == ctypes.c_size_t.from_buffer(preloaded).value
+"""
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"LD_PRELOAD": str(library)}, check=True)
