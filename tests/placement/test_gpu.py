@@ -106,7 +106,8 @@ def test_logits_in_bfloat16_are_as_near_to_float32_as_plain_steps_are(graphs, le
     target, draft = pair(torch.bfloat16, noise=0.01, **toys.WIDE)
     inputs, tokens = prompts(*lengths), 24
     call = dict(max_new_tokens=tokens, do_sample=False, output_logits=True, return_dict_in_generate=True)
-    ours = hf_specsample.generate(target, **inputs, **call, assistant_model=draft, speculative_config=COUPLED)
+    config = COUPLED | dict(fast_kernels=False)  # a tape cannot record the CPU kernels
+    ours = hf_specsample.generate(target, **inputs, **call, assistant_model=draft, speculative_config=config)
     assert ours.speculative_stats.accepted and graphs
 
     def same_text(ids, scores):
