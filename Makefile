@@ -2,12 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 OLDEST := .transformers-oldest
+SPECULATORS := .speculators
 DEMO := .venv-demo
 # PyPI's torch for Linux brings gigabytes of CUDA libraries, which the demo does not use.
 CPU_TORCH ?= --extra-index-url https://download.pytorch.org/whl/cpu
 SEEDS ?= 0 2000
 
-.PHONY: demo test test-oldest test-aarch64 sweep scenarios
+.PHONY: demo test test-oldest test-speculators test-aarch64 sweep scenarios
 
 # On the CPU: on a GPU this draft has too many layers to pay.
 demo: $(DEMO)/.ready
@@ -28,6 +29,11 @@ test-oldest: $(READY) $(OLDEST)
 # The kernels on an emulated 64-bit ARM. It needs qemu-user.
 test-aarch64: $(READY)
 	PYTHON=$(BIN)/python tests/kernels/aarch64.sh build/aarch64
+
+# EAGLE-3 against the speculators package, which needs an older transformers. -p fails where a test would skip.
+test-speculators: $(READY) $(OLDEST) $(SPECULATORS)
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/$(SPECULATORS):$(CURDIR)/$(OLDEST) \
+		$(BIN)/python -m pytest -q -p speculators tests/heads/test_against_speculators.py
 
 # Every causal-LM architecture against plain generate; rewrites the table in docs/compatibility.md.
 # A run that was stopped, or found a fault, resumes from its journal. KINDS="llama mamba" judges only those, anew.
@@ -54,3 +60,7 @@ $(DEMO)/.ready: pyproject.toml constraints.txt
 $(OLDEST): | $(READY)
 	$(BIN)/pip install -q --no-deps --target $@ "transformers==5.17.0"
 	$(BIN)/pip install -q --target $@ "huggingface-hub<2"
+
+# What it needs besides is in the dev extra, or serves only its training.
+$(SPECULATORS): | $(READY)
+	$(BIN)/pip install -q --no-deps --target $@ "speculators==0.9.0" "hs-connectors==0.9.0" loguru pydantic-settings python-dotenv

@@ -17,7 +17,7 @@ from packaging.version import Version
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import cache_utils, masking_utils, modeling_layers
+from transformers import cache_utils, conversion_mapping, masking_utils, modeling_layers
 from transformers.activations import ACT2FN, SiLUActivation
 from transformers.generation import utils as generation
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -291,9 +291,9 @@ def context_size(model: tf.PreTrainedModel) -> int | None:
 
 def layer_configs(config: tf.PreTrainedConfig) -> list[tf.PreTrainedConfig]:
     """One for each layer. Where layers differ, as Gemma 4's do, the whole config refuses to give their sizes."""
-    return (
-        list(config.per_layer_config) if config.is_heterogeneous else [config] * getattr(config, "num_hidden_layers", 0)
-    )
+    if config.is_heterogeneous:
+        return list(config.per_layer_config)
+    return [config] * getattr(config, "num_hidden_layers", 0)
 
 
 def rope_settings(model: tf.PreTrainedModel) -> list[dict[str, Any]]:
@@ -455,8 +455,10 @@ def expect_mtp_weights(view: tf.PreTrainedModel, layers: range) -> None:
     """Have the loader look for those `layers` too: a model's class lists only the numbers in its published sizes."""
     patterns = [rf"(^|\.)layers\.{index}\." for index in layers]
     view._keys_to_ignore_on_load_unexpected = {*(view._keys_to_ignore_on_load_unexpected or ()), *patterns}
-    # A model keeps only the conversions that its own weights needed, and the layers' experts may be saved otherwise.
-    view._weight_conversions = tf.conversion_mapping.get_model_conversion_mapping(view)
+    if (kind := view.config.get_text_config().model_type) in DROPS_MTP:
+        # A model keeps only the conversions that its own weights needed, and the layers' experts are saved otherwise.
+        more = conversion_mapping.get_checkpoint_conversion_mapping(kind) or []
+        view._weight_conversions = [*(getattr(view, "_weight_conversions", None) or ()), *more]
 
 
 def new_mtp(target: tf.PreTrainedModel) -> Any:
@@ -529,8 +531,10 @@ def activation(name: str) -> torch.nn.Module:
 
 def rotary_frequencies(config: tf.PreTrainedConfig) -> tuple[Tensor, float]:
     """Llama's under the config's RoPE settings, in float32 on the CPU, and the factor on their cosines and sines."""
+    from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding  # slow to import
+
     with torch.device("cpu"):
-        rotary = tf.models.llama.modeling_llama.LlamaRotaryEmbedding(config)
+        rotary = LlamaRotaryEmbedding(config)
     return rotary.inv_freq.float(), rotary.attention_scaling
 
 

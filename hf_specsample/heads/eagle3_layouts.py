@@ -7,6 +7,7 @@ from typing import TypeVar
 import safetensors.torch
 import torch
 import transformers as tf
+from torch import Tensor
 
 from .eagle3_network import Eagle3Head, Eagle3Settings, default_taps
 from .files import Saved, layer_ids, require_weights
@@ -54,11 +55,21 @@ def load(saved: Saved, dtype: torch.dtype | None = None) -> Eagle3Head:
 
 
 def files(
-    head: Eagle3Head, target_name: str | None, architectures: list[str], *, draft_length: int = 3
+    head: Eagle3Head,
+    target_name: str | None,
+    architectures: list[str],
+    *,
+    draft_length: int = 3,
+    embedding: Tensor | None = None,
 ) -> dict[str, bytes]:
-    """By name, the config last. speculators takes an embedding that the head lacks from `target_name`."""
+    """By name, the config last. A head that borrows its target's `embedding` is saved with that, if it is given.
+
+    Without one the head is smaller and serves here, but speculators loads it with an embedding of unset memory.
+    """
     settings = head.settings
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in head.state_dict().items()}
+    if head.embed_tokens is None and embedding is not None:
+        tensors["embed_tokens.weight"] = embedding.detach().to("cpu", head.dtype).contiguous()
     if head.d2t is not None:
         tensors["t2d"] = torch.zeros(head.config.vocab_size, dtype=torch.bool)
         tensors["t2d"][head.target_ids().cpu()] = True

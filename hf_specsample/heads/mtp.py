@@ -67,7 +67,8 @@ class MtpDrafter(HeadDrafter):
         embeddings = unnormed_embeddings(self._target.model.get_input_embeddings(), ids).to(states)
         positions = (self._positions(start, end) + ahead).expand(len(ids), -1)
         real = self._real(self._context.first, end)
-        real = None if real is None else torch.nn.functional.pad(real, (ahead, 0))  # the cache counts from its tokens
+        if real is not None:  # the cache numbers an entry by its token's column
+            real = torch.nn.functional.pad(real, (ahead, 0), value=True)
         with caches.carrying_state(cache, end - start):
             return compat.mtp_step(self._head, self._layers[depth], depth, embeddings, states, positions, real, cache)
 

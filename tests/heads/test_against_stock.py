@@ -16,7 +16,7 @@ from hf_specsample.checkpoints.named import named_draft
 from hf_specsample.decoding.sampler import Sampler
 
 from ..oracle import plain
-from ..toys import prompts
+from ..toys import SIZES, prompts, seeded
 from . import toys
 from .watching import CLOSE, K, run, steered
 
@@ -78,6 +78,17 @@ def test_mtp_over_many_rounds(kind, layers):
     with mock.patch.object(type(made), "from_pretrained", lambda *_, **__: made):
         rounds = stock_rounds(stock.MTPCandidateGenerator, toys.declared(target, layers), text, use_mtp=True)
     assert_same_guesses(toys.Pair(target, None), text, rounds, layers)
+
+
+@needs_qwen
+def test_mtp_in_a_vision_language_checkpoint(tmp_path):
+    """As Qwen3.5 is published: the target's experts in one tensor, and the prediction layer's apart."""
+    vision = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, out_hidden_size=32)
+    config = tf.Qwen3_5MoeConfig(text_config=SIZES | toys.MTP_TARGETS["qwen3_5_moe_text"], vision_config=vision)
+    target = seeded(lambda: tf.Qwen3_5MoeForConditionalGeneration(config))
+    expected = first_guesses(target, toys.save_with_mtp(target, tmp_path))
+    for kind in (tf.AutoModelForImageTextToText, tf.AutoModelForCausalLM):
+        torch.testing.assert_close(first_guesses(kind.from_pretrained(tmp_path), None), expected, **CLOSE)
 
 
 def test_several_mtp_layers():

@@ -59,9 +59,9 @@ def eagle3(kind="llama", layer=None, **settings):
     return randomised(head, spread=config.initializer_range)
 
 
-def save_eagle3(head, folder, target_name=None):
+def save_eagle3(head, folder, target_name=None, **options):
     folder.mkdir(exist_ok=True)
-    for name, content in eagle3_layouts.files(head, target_name, ["LlamaForCausalLM"]).items():
+    for name, content in eagle3_layouts.files(head, target_name, ["LlamaForCausalLM"], **options).items():
         (folder / name).write_bytes(content)
     return str(folder)
 
