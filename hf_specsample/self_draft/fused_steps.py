@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from .. import compat
-from ..kernels import threads
 from ..kernels.growth import Growth, current_growth, growing_layer
 from ..kernels.linear import Matrix
 from ..kernels.stack import Stack, Unsuitable, cache_records, sliding_window
@@ -32,7 +31,7 @@ class FusedSteps:
             raise Unsuitable
         if not all(compat.is_llama_layer(layer) and compat.has_stock_parts(layer) for layer in layers):
             raise Unsuitable
-        if not is_inference() or (torch.get_num_threads() > 1 and not threads.launcher()):
+        if not is_inference():
             raise Unsuitable
         self._decoder, self._head = decoder, model.lm_head
         self._stack = Stack(layers, model.dtype, _matrix_of, sliding_window)
