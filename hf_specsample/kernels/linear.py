@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from . import threads
-from .tensors import LONGEST_BLOCK, NUMBERS, address, is_dense, is_inference, is_plain, leaves_to_torch
+from .tensors import NUMBERS, address, is_dense, is_inference, is_long_prompt, is_plain, leaves_to_torch
 from .workers import emitter, jobs
 from .workers.few_rows import dots_worker, multiples_worker
 from .workers.four_bits import four_bit_worker
@@ -107,7 +107,7 @@ class FastProduct:
         if len(args) != 1 or kwargs or not is_inference() or not self._takes(args[0], matrix):
             return None
         tokens = args[0].shape[-2] if args[0].ndim > 1 else 1
-        is_prompt = tokens > LONGEST_BLOCK
+        is_prompt = is_long_prompt(tokens)
         if leaves_to_torch(self._dtype, tokens) or (is_prompt and self._transposed and self._is_native()):
             return None
         if self._offloaded:

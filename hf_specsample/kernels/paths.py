@@ -1,6 +1,7 @@
 """Which fast path each module of a model gets."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from .faults import attempt
 from .fused_layer import FusedLayer
 from .growth import Growth, current_growth
 from .linear import FastProduct
+from .run_ahead import RunAhead
 from .swap import FastPath, is_large_matrix
 from .tensors import NUMBERS
 
@@ -44,5 +46,9 @@ def _paths_of(model: nn.Module, modules: list[Any], growth: Growth) -> Iterator[
     for module in modules:
         if type(module) in attending and hasattr(module, "config"):
             yield module, FastAttention(growth)
-        elif type(module) in stock and compat.is_llama_layer(module):
-            yield module, FusedLayer(model, matrices[0].weight.dtype, growth)
+    layers = [module for module in modules if type(module) in stock and compat.is_llama_layer(module)]
+    ahead = RunAhead()
+    fused = [(layer, FusedLayer(model, matrices[0].weight.dtype, growth, ahead)) for layer in layers]
+    for (_, path), follower in itertools.pairwise(fused):
+        path.follower = follower
+    yield from fused

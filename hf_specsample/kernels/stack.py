@@ -1,7 +1,7 @@
 """Llama-family layers as the workers read them, whatever form their weights are in, and a pass through them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -38,6 +38,19 @@ def cache_records(layers: Sequence[tuple[Tensor, Tensor]]) -> np.ndarray:
 def sliding_window(attention: Any) -> int:
     """0 for none."""
     return getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None)) or 0
+
+
+class Pass(NamedTuple):
+    """A pass that is ready to run, once. `states` is empty until then."""
+
+    job: np.ndarray
+    inputs: Tensor
+    caches: np.ndarray
+    states: Tensor
+
+    def run(self) -> Tensor:
+        threads.run_leading(pass_worker(), self.job)
+        return self.states
 
 
 class Stack:
@@ -80,9 +93,15 @@ class Stack:
 
         `turns` are the rotary cosines and sines, [batch or 1, tokens, size].
         """
+        return self.prepare(inputs, turns, caches, sight, is_prompt=is_prompt).run()
+
+    def prepare(
+        self, inputs: Tensor, turns: Sequence[Tensor], caches: np.ndarray, sight: Sight, *, is_prompt: bool
+    ) -> Pass:
+        """As `run`, but nothing is read yet. The caller keeps `turns` and the mask alive."""
         batch, tokens, _ = inputs.shape
         states = torch.empty_like(inputs)
-        job = self._job.copy()
+        job = np.frombuffer(bytearray(self._job.tobytes()), jobs.PASS)  # `copy` is slow: it goes field by field
         jobs.fill(
             job,
             product_worker=self._products[is_prompt and batch * tokens >= _MANY_ROWS],
@@ -95,8 +114,7 @@ class Stack:
             sines=view(turns[1].unsqueeze(1)),
             sight=sight,
         )
-        threads.run_leading(pass_worker(), job)
-        return states
+        return Pass(job, inputs, caches, states)
 
     def _layer(self, layer: Any, matrix_of: Callable[..., Matrix], window_of: Callable[..., int]) -> np.ndarray:
         attention, mlp = layer.self_attn, layer.mlp

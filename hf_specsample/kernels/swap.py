@@ -20,6 +20,7 @@ FastPath = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 # Those of this thread's call. Other threads may be using the same model for something else.
 _paths: ContextVar[dict[nn.Module, FastPath] | None] = ContextVar("hf_specsample_kernels", default=None)
+_scoring = ContextVar("hf_specsample_scoring", default=False)
 
 
 @contextlib.contextmanager
@@ -35,6 +36,20 @@ def fast_kernels(models: Sequence[nn.Module]) -> Iterator[None]:
         with lock():
             swaps.extend(swap for module in paths or () if (swap := _Swap.join(module)))
         yield
+
+
+@contextlib.contextmanager
+def scoring() -> Iterator[None]:
+    """Around the target's pass over a draft, which the kernels could not tell from a prompt if it is long."""
+    mark = _scoring.set(True)
+    try:
+        yield
+    finally:
+        _scoring.reset(mark)
+
+
+def is_scoring() -> bool:
+    return _scoring.get()
 
 
 def _leave(swaps: list["_Swap"]) -> None:

@@ -8,6 +8,7 @@ import transformers as tf
 from torch import Tensor
 
 from .. import compat
+from ..kernels.swap import scoring
 from . import caches, limits
 from .base import Scored
 from .modules import ModuleModel
@@ -60,7 +61,8 @@ class Target(ModuleModel):
         if width > 1 or caches.is_plain(cache):
             self._saved = self._length, caches.snapshot(cache)
         stop_recording = caches.record(cache, width) if width > 1 else None
-        scored = self._note(ids, self._forward(**inputs, return_dict=True), width)
+        with scoring():
+            scored = self._note(ids, self._forward(**inputs, return_dict=True), width)
         if scored.logits.shape[1] != width:
             raise RuntimeError(f"the target returned logits for {scored.logits.shape[1]} of {width} tokens")
         self._stop_recording = stop_recording

@@ -22,7 +22,7 @@ def attentions(monkeypatch):
 
 @pytest.fixture
 def fused_passes(monkeypatch):
-    return _spy(monkeypatch, stack.Stack, "run")
+    return _spy(monkeypatch, stack.Stack, "prepare")
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,5 @@
 import contextlib
+import copy
 import functools
 
 import pytest
@@ -71,8 +72,10 @@ def test_a_token_gets_the_same_bits_in_any_block_and_on_any_number_of_threads(na
 
 def test_a_reply_has_the_same_logits_whatever_the_draft():
     target = llama(vocab_size=VOCAB).bfloat16()
-    kwargs = dict(**toys.prompts(), **GREEDY, return_dict_in_generate=True, output_logits=True)
-    calls = [(None, 0), (toys.perturbed(target), 7), (toys.perturbed(target, 0.01), 3)]
+    kwargs = dict(
+        **toys.prompts(), **GREEDY | dict(max_new_tokens=80), return_dict_in_generate=True, output_logits=True
+    )
+    calls = [(None, 0), (toys.perturbed(target), 7), (toys.perturbed(target, 0.01), 3), (copy.deepcopy(target), 70)]
     replies = [speculative(target, draft, config=dict(draft_length=length), **kwargs) for draft, length in calls]
     assert all(torch.equal(torch.stack(reply.logits), torch.stack(replies[0].logits)) for reply in replies)
 
@@ -140,6 +143,40 @@ def test_only_the_hooked_layer_runs_its_modules_and_only_while_it_is_hooked(fuse
         states = count(output_hidden_states=True).hidden_states
     assert counts == [1, 2]
     torch.testing.assert_close(states, model(**inputs, output_hidden_states=True).hidden_states, atol=1e-4, rtol=1e-4)
+
+
+def loop_of_ones_own(model, meddle):
+    """Three steps after a prompt, with `meddle(states, arguments)` between the layers."""
+    decoder, (ids, _) = model.model, toys.prompts(9).values()
+    cache = decoder(ids[:, :6])[CACHE]
+    for column in range(6, 9):
+        states = decoder.embed_tokens(ids[:, column : column + 1])
+        arguments = {"position_embeddings": decoder.rotary_emb(states, torch.tensor([[column]])), CACHE: cache}
+        for layer in decoder.layers:
+            states = layer(states, **arguments)
+            meddle(states, arguments)
+    return states
+
+
+MEDDLING = {
+    "states in place": lambda states, _: states.neg_(),
+    "arguments": lambda _, arguments: arguments.update(position_embeddings=arguments["position_embeddings"][::-1]),
+    "cache": lambda _, arguments: setattr(last := arguments[CACHE].layers[-1], "keys", last.keys.neg()),
+    "values": lambda _, arguments: setattr(last := arguments[CACHE].layers[-1], "values", last.values.neg()),
+}
+
+
+@pytest.mark.parametrize("meddling", MEDDLING)
+@torch.no_grad()
+def test_a_layer_that_ran_ahead_runs_again_if_it_is_not_called_as_foreseen(meddling, fused_passes):
+    model = llama()
+    with fast_kernels([model]):
+        untouched = loop_of_ones_own(model, lambda *_: None)
+        fused_passes.clear()
+        actual = loop_of_ones_own(model, MEDDLING[meddling])
+    expected = loop_of_ones_own(model, MEDDLING[meddling])
+    assert distance(actual, expected) < 1e-4 and distance(untouched, expected) > 0.02
+    assert len(fused_passes) == 4 * len(model.model.layers) + 1  # it guesses wrong only once
 
 
 @torch.no_grad()
