@@ -69,7 +69,7 @@ class FusedLayer:
         attention, stack = layer._modules["self_attn"], self._stack
         if stack is None or not is_sdpa(attention) or (attention.training and attention.attention_dropout):
             return None
-        cached = growing_layer(kwargs.get(compat.CACHE_KEYWORD), attention.layer_idx)
+        cached = growing_layer(kwargs[compat.CACHE_KEYWORD], attention.layer_idx)
         mask, turns = kwargs.get("attention_mask"), kwargs.get("position_embeddings")
         if cached is None or turns is None or not _fits(stack, inputs, turns):
             return None
@@ -114,7 +114,9 @@ def _fits(stack: Stack, inputs: Tensor, turns: Sequence[Tensor]) -> bool:
 
 
 def _is_plain_call(kwargs: dict[str, Any]) -> bool:
-    if not is_inference() or compat.has_global_hooks() or kwargs.get("is_causal") is False:
+    if kwargs.get(compat.CACHE_KEYWORD) is None or kwargs.get("is_causal") is False:
+        return False
+    if not is_inference() or compat.has_global_hooks():
         return False
     return all(name in _KNOWN_ARGUMENTS or value is None or value is False for name, value in kwargs.items())
 

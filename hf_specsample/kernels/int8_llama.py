@@ -122,6 +122,6 @@ def rounded_matrix(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> M
     lines = max(_WEIGHTS_AT_ONCE // weight.shape[1], 1)
     for part, code, scale in zip(weight.split(lines), codes.split(lines), scales.split(lines), strict=True):
         part = part.to(torch.float32, copy=True)
-        scale.copy_(part.abs().amax(1).clamp(min=1e-20) / _LARGEST_CODE)
+        scale.copy_(torch.maximum(part.amax(1), -part.amin(1)).clamp(min=1e-20) / _LARGEST_CODE)
         code.copy_(part.div_(scale[:, None]).round_())
     return Matrix(codes, None if bias is None else bias.detach().to(dtype, copy=True), scales)
