@@ -1,17 +1,19 @@
-"""What the parts cost. Run each in a process of its own.
+"""What the parts cost. `start` and the two for memory need a process of their own; the others can share one.
 
 python -m benchmarks.costs start    # the first call; with NUMBA_CACHE_DIR an empty folder, it compiles the kernels
-python -m benchmarks.costs passes   # the target scoring n tokens
-python -m benchmarks.costs steps    # a step of the draft, early and late in a text
+python -m benchmarks.costs passes   # the target scoring n tokens, and the share outside products and attention
+python -m benchmarks.costs context  # a pass of the target and a step of the draft, early and late in a text
 python -m benchmarks.costs prompt   # reading a prompt, beside the machine's matrix rate
 python -m benchmarks.costs memory   # and "memory-assisted", for stock assisted generation
 """
 
 import argparse
+import contextlib
 import random
 import resource
-import statistics
 import time
+from collections import defaultdict
+from statistics import mean, median
 from unittest import mock
 
 import torch
@@ -19,16 +21,16 @@ import transformers as tf
 
 import hf_specsample
 from hf_specsample import compat
-from hf_specsample.kernels import threads
 from hf_specsample.kernels.draft import fused_draft
 from hf_specsample.kernels.swap import fast_kernels
 from hf_specsample.prompts import Example
+from hf_specsample.text.tables import markdown
 
 QUESTION = "Explain in a few sentences how a refrigerator keeps food cold."
-BLOCKS = (1, 2, 4, 5, 6, 8, 12, 16, 24)
-EARLY, LATE = 100, 3000  # tokens before a draft step
-PROMPTS = ((1, 64), (1, 512), (4, 128))  # rows and tokens
-REPEATS = 7
+WIDTHS = (1, 2, 5, 8, 12, 16, 24)
+CONTEXTS = (100, 1000, 3000)  # tokens in the cache
+PROMPTS = ((1, 64), (1, 512), (4, 64))  # rows and tokens
+REPEATS = 5
 
 
 def seconds(function, *args, **kwargs):
@@ -41,62 +43,113 @@ def repeated(ids, rows, tokens):
     return ids.repeat(rows, tokens // ids.shape[1] + 1)[:, :tokens]
 
 
+def cache_of(target, ids, length):
+    """Copies of a short text's keys and values, which cost as much to attend to as a long text's."""
+    cache = compat.cache_in(target(ids, logits_to_keep=1))
+    columns = torch.arange(length) % ids.shape[1]
+    for layer in cache.layers:
+        layer.keys, layer.values = layer.keys[:, :, columns], layer.values[:, :, columns]
+    return cache
+
+
+def pass_seconds(target, ids, cache, width):
+    taken = seconds(target, repeated(ids, 1, width), **{compat.CACHE_KEYWORD: cache})
+    cache.crop(-width)
+    return taken
+
+
 def start(target, draft, ids):
     for model in (target, draft):
         model(ids[:, :1])  # pages the weights in, which any first call pays for
     options = dict(assistant_model=draft, max_new_tokens=8, speculative_config=dict(draft_length=4))
     first, *later = (seconds(hf_specsample.generate, target, ids, **options) for _ in range(3))
-    print(f"the first call takes {first - statistics.mean(later):.1f} s more than later ones")
+    print(f"the first call takes {first - mean(later):.1f} s more than later ones")
 
 
 def passes(target, draft, ids):
-    totals, outside, inside = {count: [] for count in BLOCKS}, {count: [] for count in BLOCKS}, []
+    """A fused layer is one call, so the time of its small operations is that of a call whose products do nothing."""
+    # Not at the top, or `start` would not pay for importing Numba.
+    from hf_specsample.kernels import linear, stack
 
-    def timing(name):
-        run = getattr(threads, name)
-        return mock.patch.object(threads, name, lambda *args: inside.append(seconds(run, *args)))
+    from .idle import idle_worker
 
-    order = list(BLOCKS * REPEATS)
+    def timed_pass(width, idle):
+        layers, others = [], []
+
+        def run(work):
+            if idle:
+                work.job["product_worker"] = work.job["attention_worker"] = idle_worker().address
+            return run_timed(layers, stock_run, work)
+
+        def product(*args, **kwargs):
+            return run_timed(others, stock_product, *args, **kwargs)
+
+        with mock.patch.object(stack.Pass, "run", run), mock.patch.object(linear, "product", product):
+            return pass_seconds(target, ids, cache, width), sum(layers), sum(others)
+
+    stock_run, stock_product = stack.Pass.run, linear.product
+    totals, shares, order = defaultdict(list), defaultdict(list), list(WIDTHS * REPEATS)
     random.Random(0).shuffle(order)  # on some CPUs a wide pass slows the next one down
-    with fast_kernels([target]), timing("run"), timing("run_alone"):
-        cache = compat.cache_in(target(repeated(ids, 1, EARLY)))
-        for count in order:
-            inside.clear()
-            totals[count].append(seconds(target, ids[:, :count], **{compat.CACHE_KEYWORD: cache}))
-            outside[count].append(1 - sum(inside) / totals[count][-1])
-            cache.crop(-count)
-    for count in BLOCKS:
-        total, share = statistics.median(totals[count]), statistics.median(outside[count])
-        print(f"scoring {count} tokens: {1000 * total:.0f} ms, {share:.1%} of it outside the kernels")
+    with fast_kernels([target]):
+        cache = cache_of(target, ids, CONTEXTS[0])
+        for width in order:
+            (total, layers, others), (_, small, _) = timed_pass(width, idle=False), timed_pass(width, idle=True)
+            totals[width].append(total)
+            shares[width].append((total - layers - others + small) / total)
+    rows = [["Tokens scored", *map(str, WIDTHS)]]
+    rows.append(["Milliseconds", *(f"{1000 * median(totals[width]):.0f}" for width in WIDTHS)])
+    rows.append(["Outside products and attention", *(f"{median(shares[width]):.1%}" for width in WIDTHS)])
+    print(markdown(rows))
 
 
-def steps(target, draft, ids):
-    weights, ids = fused_draft(draft), repeated(ids, 1, LATE + 1)
-    texts, times = {length: weights.text() for length in (EARLY, LATE)}, {EARLY: [], LATE: []}
-    for length in (EARLY, LATE) * 10 * REPEATS:
+def run_timed(times, function, *args, **kwargs):
+    began = time.perf_counter()
+    result = function(*args, **kwargs)
+    times.append(time.perf_counter() - began)
+    return result
+
+
+def context(target, draft, ids):
+    times = defaultdict(lambda: defaultdict(list))
+    weights, text = fused_draft(draft), repeated(ids, 1, CONTEXTS[-1] + 1)
+    with fast_kernels([target]):
+        caches = {length: cache_of(target, ids, length) for length in CONTEXTS}
+        for length in CONTEXTS * REPEATS:
+            for width in (1, 5):
+                times[f"The target over {width}"][length].append(pass_seconds(target, ids, caches[length], width))
+    for length in CONTEXTS * 3:
+        times["The target over 1, in PyTorch"][length].append(pass_seconds(target, ids, caches[length], 1))
+    texts = {length: weights.text() for length in CONTEXTS}
+    for length in CONTEXTS * 10 * REPEATS:
         texts[length].keep(length)
-        times[length].append(seconds(texts[length].read, ids[:, : length + 1], None))
-    for length, taken in times.items():
-        print(f"a draft step after {length} tokens: {1000 * statistics.median(taken):.1f} ms")
+        times["A draft step"][length].append(seconds(texts[length].read, text[:, : length + 1], None))
+    rows = [[name, *(f"{1000 * median(taken):.1f}" for taken in own.values())] for name, own in times.items()]
+    print(markdown([["Milliseconds, after", *map(str, CONTEXTS)], *rows]))
 
 
 def prompt(target, draft, ids):
-    def report(name, model, read):
+    def rates(name, model, read, kernels):
         weights = sum(weight.numel() for weight in model.model.layers.parameters())
-        read(ids)
-        for rows, tokens in PROMPTS:
-            taken = seconds(read, repeated(ids, rows, tokens))
-            print(f"{name}, {rows} x {tokens} tokens: {taken:.2f} s, {rows * tokens * weights / taken / 1e9:.0f}")
+        with fast_kernels([model]) if kernels else contextlib.nullcontext():
+            read(ids)
+            taken = [seconds(read, repeated(ids, *shape)) for shape in PROMPTS]
+        own = (rows * tokens * weights / part / 1e9 for (rows, tokens), part in zip(PROMPTS, taken, strict=True))
+        return [name, *(f"{rate:.0f}" for rate in own)]
 
-    print("billions of multiply-adds a second")
-    for dtype in (torch.float32, target.dtype):
-        inputs, weight = torch.ones(512, 2048, dtype=dtype), torch.ones(8192, 2048, dtype=dtype)
-        taken = statistics.median(seconds(torch.nn.functional.linear, inputs, weight) for _ in range(REPEATS))
-        print(f"torch's {dtype} product alone: {len(inputs) * weight.numel() / taken / 1e9:.0f}")
-    with fast_kernels([target]):
-        report("the target", target, lambda ids: target(ids, logits_to_keep=1))
-    weights = fused_draft(draft)
-    report("the fused draft", draft, lambda ids: weights.text().read(ids, None))
+    def with_target(ids):
+        target(ids, logits_to_keep=1)
+
+    fused = fused_draft(draft)
+    rows = [
+        ["Billions of multiply-adds a second", *(f"{rows} x {tokens}" for rows, tokens in PROMPTS)],
+        rates("The target, in PyTorch", target, with_target, kernels=False),
+        rates("The target", target, with_target, kernels=True),
+        rates("The fused draft", draft, lambda ids: fused.text().read(ids, None), kernels=False),
+    ]
+    print(markdown(rows))
+    inputs, weight = (torch.ones(lines, 2048, dtype=target.dtype) for lines in (512, 8192))
+    taken = median(seconds(torch.nn.functional.linear, inputs, weight) for _ in range(REPEATS))
+    print(f"PyTorch's product alone, over 512 rows: {len(inputs) * weight.numel() / taken / 1e9:.0f}")
 
 
 def memory(target, draft, ids, generate=hf_specsample.generate):
@@ -104,17 +157,19 @@ def memory(target, draft, ids, generate=hf_specsample.generate):
     print(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB")
 
 
-def main():
-    parts = dict(start=start, passes=passes, steps=steps, prompt=prompt, memory=memory)
+def main(argv=None):
+    parts = dict(start=start, passes=passes, context=context, prompt=prompt, memory=memory)
     parts["memory-assisted"] = lambda *pair: memory(*pair, generate=tf.GenerationMixin.generate)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=parts)
-    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    args = parser.parse_args()
+    parser.add_argument("parts", choices=parts, nargs="+")
+    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="of the Llama family")
+    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="of the Llama family")
+    args = parser.parse_args(argv)
     ids = torch.tensor([Example.asking(QUESTION).encode(tf.AutoTokenizer.from_pretrained(args.target))])
+    target, draft = map(tf.AutoModelForCausalLM.from_pretrained, (args.target, args.draft))
     with torch.no_grad():
-        parts[args.part](*map(tf.AutoModelForCausalLM.from_pretrained, (args.target, args.draft)), ids)
+        for part in args.parts:
+            parts[part](target, draft, ids)
 
 
 if __name__ == "__main__":

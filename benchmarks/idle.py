@@ -1,0 +1,15 @@
+"""A worker that does nothing, to time a fused layer without its products and attention."""
+
+import functools
+
+from hf_specsample.kernels.workers.compiling import compiled
+from hf_specsample.kernels.workers.intrinsics import take_ticket
+
+
+@functools.cache
+def idle_worker():
+    return compiled(_take_a_ticket)
+
+
+def _take_a_ticket(address):
+    take_ticket(address)  # the sign that it has run
