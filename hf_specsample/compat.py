@@ -307,6 +307,10 @@ def embedding_rows(model: tf.PreTrainedModel) -> int:
     return rows or model.config.get_text_config(decoder=True).vocab_size
 
 
+def is_whisper(config: tf.PreTrainedConfig) -> bool:
+    return config.model_type == "whisper"
+
+
 def accepts(model: torch.nn.Module, argument: str) -> bool:
     return argument in inspect.signature(base_model(model).forward).parameters
 

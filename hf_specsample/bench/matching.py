@@ -10,6 +10,11 @@ from torch import Tensor
 from ..text.differences import shared_length
 from .timing import Run
 
+# A near tie is a gap of at most this many epsilons of the weights' type, times the winning score.
+_ROUNDINGS = 2
+_LEAST_EPSILON = 1e-5  # in float32 it is the order of a pass's many sums that shows, not the last rounding
+_LEAST_SCORE = 16  # a small logit is a sum of terms as large as any other's
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -56,6 +61,15 @@ def logit_gap(scores: list[Tensor], difference: Difference) -> float | None:
     step = scores[difference.position][difference.row]
     gap = float(step[difference.expected] - step[difference.actual])
     return gap if math.isfinite(gap) else None
+
+
+def is_near_tie(scores: list[Tensor], difference: Difference, dtype: torch.dtype) -> bool:
+    """Whether rounding in `dtype` is enough to put the other token ahead."""
+    if (gap := logit_gap(scores, difference)) is None:
+        return False
+    winning = float(scores[difference.position][difference.row, difference.expected])
+    epsilon = max(torch.finfo(dtype).eps, _LEAST_EPSILON)
+    return abs(gap) <= _ROUNDINGS * epsilon * max(abs(winning), _LEAST_SCORE)
 
 
 class _FirstSteps:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import compat
+from ..heads.eagle3_network import Eagle3Head
 from ..plugin.entry import generate
 
 KINDS = ("plain", "assisted", "off", "lookup", "auto")
@@ -20,6 +21,11 @@ class Guesser:
 
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)
+    own_draft: str | None = None  # "self" or "mtp", which are options and not arguments
+
+    def ours(self, **config: Any) -> dict[str, Any]:
+        named = {} if self.own_draft is None else {"draft": self.own_draft}
+        return self.arguments | {"speculative_config": config | named}
 
 
 LOOKUP = Guesser("lookup")
@@ -57,24 +63,34 @@ class Mode:
             config.num_hidden_layers = layers
 
 
+OFF = Mode("off", arguments={"speculative_config": {"draft_length": 0}})
+
+
 def plan(drafts: Sequence[Guesser], kinds: Collection[str], lengths: Sequence[int], *, do_sample: bool) -> list[Mode]:
     """With no drafts, lookup is the draft. "off" always runs: every gain is split at it."""
-    modes = [Mode("plain")] if "plain" in kinds else []
-    modes.append(Mode("off", arguments={"speculative_config": {"draft_length": 0}}))
-    if "lookup" in kinds and (drafts or "auto" not in kinds):
+    drafts = drafts or [LOOKUP]
+    modes = [Mode("plain"), OFF] if "plain" in kinds else [OFF]
+    if "lookup" in kinds and not (LOOKUP in drafts and "auto" in kinds):  # that would be the same mode twice
         modes.append(Mode("lookup", arguments={"speculative_config": {"lookup": True}}))
-    for draft in drafts or [LOOKUP]:
-        if "assisted" in kinds:
-            modes.append(Mode("assisted", draft.name, arguments=_stock_arguments(draft, do_sample)))
+    for draft in drafts:
+        if "assisted" in kinds and (stock := _stock_arguments(draft, do_sample)) is not None:
+            modes.append(Mode("assisted", draft.name, arguments=stock))
         if "auto" in kinds:
-            modes.append(Mode("auto", draft.name, arguments=draft.arguments | {"speculative_config": {}}))
+            modes.append(Mode("auto", draft.name, arguments=draft.ours()))
         for length in sorted(set(lengths)):
-            config = {"draft_length": length, "lookup": not draft.arguments}
-            modes.append(Mode("fixed", draft.name, length, draft.arguments | {"speculative_config": config}))
+            modes.append(Mode("fixed", draft.name, length, draft.ours(draft_length=length, lookup=draft == LOOKUP)))
     return modes
 
 
-def _stock_arguments(draft: Guesser, do_sample: bool) -> dict[str, Any]:
+def _stock_arguments(draft: Guesser, do_sample: bool) -> dict[str, Any] | None:
+    """None if transformers has no such drafter."""
+    model = draft.arguments.get("assistant_model")
+    if draft.own_draft == "self" or isinstance(model, Eagle3Head):
+        return None
+    if draft.own_draft == "mtp":
+        return {"use_mtp": True}
+    if type(model).__name__ == compat.DFLASH_CLASS:
+        return draft.arguments | {"speculation_type": "dflash"}
     if do_sample and "assistant_tokenizer" in draft.arguments:
         # Stock sampling across tokenizers cuts the draft's output layer for good.
         return draft.arguments | {"assistant_model": copy.deepcopy(draft.arguments["assistant_model"])}

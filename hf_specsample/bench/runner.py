@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from ..plugin.entry import disable
 from ..text.escaping import one_line
-from . import matching
+from . import forecast, matching
 from .modes import Mode
 from .timing import Run, time_call
 from .workload import Batch
@@ -46,17 +46,26 @@ class Benchmark:
         self._seed = seed
         self.results = Results(list(modes), list(batches))
 
-    def run(self, repeats: int, warm_up_tokens: int | None = _WARM_UP_TOKENS) -> Results:
+    def run(
+        self,
+        repeats: int,
+        warm_up_tokens: int | None = _WARM_UP_TOKENS,
+        announce: Callable[[float], None] | None = None,
+    ) -> Results:
         """`self.results` holds every finished heat even if this raises.
 
         With `warm_up_tokens=None` each mode warms up on a whole call, as compiled ones need.
+        After the warm-up, `announce` is told how many seconds the rest should take.
         """
         results = self.results
         self._drop_assisted_in_batches()
         calls = len(results.modes) * (1 + repeats * len(results.batches))
         pause = 0 if sys.stderr.isatty() else _LOG_REDRAW_SECONDS
         with tqdm(total=calls, unit="call", leave=False, mininterval=pause, miniters=1, smoothing=0) as bar:
-            self._each_mode(list(results.modes), self._warm_up_arguments(warm_up_tokens), "warm-up", bar)
+            warm_ups = self._each_mode(list(results.modes), self._warm_up_arguments(warm_up_tokens), "warm-up", bar)
+            if announce is not None:
+                bar.clear()
+                announce(repeats * forecast.seconds_a_repeat(self._target, warm_ups, results.batches, self._settings))
             for repeat in range(repeats):
                 for index, batch in enumerate(results.batches):
                     turn = len(results.heats) % len(results.modes)
@@ -68,7 +77,7 @@ class Benchmark:
 
     def _drop_assisted_in_batches(self) -> None:
         assisted = [mode for mode in self.results.modes if mode.kind == "assisted"]
-        if assisted and len(self.results.batches[0].inputs["input_ids"]) > 1:
+        if assisted and len(self.results.batches[0].main_input) > 1:
             self.results.modes = [mode for mode in self.results.modes if mode not in assisted]
             self.results.notes.append("assisted did not run: stock assisted generation refuses batches")
 
@@ -78,8 +87,9 @@ class Benchmark:
             return inputs | self._settings
         columns = slice(tokens) if self._target.config.is_encoder_decoder else slice(-tokens, None)
         length = min(tokens, self._settings["max_new_tokens"])
-        short = {name: value[:, columns] for name, value in inputs.items()}
-        return short | self._settings | {"max_new_tokens": length, "min_new_tokens": length}
+        if self.results.batches[0].is_text:
+            inputs = {name: value[:, columns] for name, value in inputs.items()}
+        return inputs | self._settings | {"max_new_tokens": length, "min_new_tokens": length}
 
     def _each_mode(self, order: list[Mode], arguments: dict[str, Any], label: str, bar: Any) -> dict[Mode, Run]:
         runs = {}
@@ -110,10 +120,12 @@ class Benchmark:
                     found[mode] = difference
         if not found:
             return
-        entries = {mode: {"batch": batch.label, **dataclasses.asdict(found[mode]), "logit_gap": None} for mode in found}
+        unknown = {"logit_gap": None, "near_tie": None}
+        entries = {mode: {"batch": batch.label, **dataclasses.asdict(found[mode]), **unknown} for mode in found}
         for mode, entry in entries.items():  # recorded now, in case the slow part is interrupted
             self.results.differences[mode].append(entry)
         steps = 1 + max(difference.position for difference in found.values())
         scores = matching.deciding_scores(self._target, batch.inputs | self._settings, self._seed, steps)
         for mode, entry in entries.items():
             entry["logit_gap"] = matching.logit_gap(scores, found[mode])
+            entry["near_tie"] = matching.is_near_tie(scores, found[mode], self._target.dtype)

@@ -17,6 +17,7 @@ _COLUMNS = (
     ("tokens/round", "tokens_per_round", "{:.2f}"),
 )
 _MATCHES = {True: "yes", False: "no", None: "-"}
+_TIES = {True: "a harmless near tie, which rounding flipped", False: "not a near tie", None: "not judged"}
 _MOST_BATCHES = 8  # more would not fit a terminal; the JSON has them all
 
 
@@ -30,8 +31,13 @@ def _overview(modes: list[dict[str, Any]]) -> str:
     rows = [[heading for heading, _, _ in _COLUMNS] + ["same text"]]
     for mode in modes:
         cells = ["-" if mode[field] is None else form.format(mode[field]) for _, field, form in _COLUMNS]
-        rows.append([*cells, _MATCHES[mode["matches_plain"]]])
+        rows.append([*cells, _same_text(mode)])
     return aligned(rows)
+
+
+def _same_text(mode: dict[str, Any]) -> str:
+    is_harmless = mode["differences"] and all(entry.get("near_tie") for entry in mode["differences"])
+    return "near tie" if is_harmless else _MATCHES[mode["matches_plain"]]
 
 
 def _by_batch(modes: list[dict[str, Any]]) -> str:
@@ -50,12 +56,18 @@ def _remarks(report: dict[str, Any]) -> str:
     places: dict[str, list[str]] = {}
     for mode in report["modes"]:
         for entry in mode["differences"]:
-            gap = "not a near tie" if entry["logit_gap"] is None else f"logit gap {entry['logit_gap']:.3g}"
             row = f", row {entry['row'] + 1}" if entry["row"] else ""
-            place = f"'{entry['batch']}'{row} first differs from plain at token {entry['position'] + 1} ({gap})"
+            token = f"token {entry['position'] + 1} ({_closeness(entry)})"
+            place = f"'{entry['batch']}'{row} first differs from plain at {token}"
             places.setdefault(place, []).append(mode["name"])
     differences = [f"{place} in {', '.join(names)}" for place, names in places.items()]
     return "\n".join(map(one_line, [*differences, *report["notes"]]))
+
+
+def _closeness(entry: dict[str, Any]) -> str:
+    """`near_tie` is None if the run was stopped first, and missing from the reports of 0.1.0."""
+    gap = [] if entry["logit_gap"] is None else [f"logit gap {entry['logit_gap']:.3g}"]
+    return ": ".join([*gap, _TIES[entry.get("near_tie")]])
 
 
 def _conclusions(report: dict[str, Any]) -> str:

@@ -32,7 +32,7 @@ def judge(draft: str, modes: list[Row], kernel_gain: float | None) -> dict[str, 
 
 def _weigh(best: Row, modes: list[Row]) -> tuple[bool, str]:
     off = next(row for row in modes if row["kind"] == "off")
-    lookup = next((row for row in modes if row["kind"] == "lookup"), None)
+    lookup = next((row for row in modes if _is_lookup_alone(row)), None)
     if min(_gain(best), best["over_plain"] or _gain(best)) <= 1:
         return False, "not worth it"
     # With no token accepted, a gain can only be noise.
@@ -42,6 +42,10 @@ def _weigh(best: Row, modes: list[Row]) -> tuple[bool, str]:
     if lookup and best["draft"] != "lookup" and not _clearly_faster(best, lookup):
         return False, f"not clearly better than lookup alone ({_gain(lookup):.2f}x)"
     return True, "worth it"
+
+
+def _is_lookup_alone(row: Row) -> bool:
+    return row["kind"] == "lookup" or (row["kind"], row["draft"]) == ("auto", "lookup")
 
 
 def _clearly_faster(row: Row, other: Row) -> bool:

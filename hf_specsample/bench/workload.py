@@ -1,7 +1,7 @@
 """Choosing prompts and putting them in batches."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,18 @@ class Batch:
     label: str
     inputs: dict[str, Tensor]
 
+    @property
+    def is_text(self) -> bool:
+        return "input_ids" in self.inputs
+
+    @property
+    def main_input(self) -> Tensor:
+        return self.inputs["input_ids" if self.is_text else "input_features"]
+
+    @property
+    def length(self) -> int:
+        return self.main_input.shape[-1]
+
 
 def select(examples: Sequence[Example], count: int) -> list[Example]:
     """Take from each category in turn, as files are often sorted by it."""
@@ -29,14 +41,21 @@ def select(examples: Sequence[Example], count: int) -> list[Example]:
     return [example for example in in_turn if example is not None][:count]
 
 
-def make_batches(examples: Sequence[Example], size: int, target: Any, tokenizer: Any, new_tokens: int) -> list[Batch]:
+def make_batches(
+    examples: Sequence[Example],
+    size: int,
+    target: Any,
+    tokenizer: Any,
+    new_tokens: int,
+    template_kwargs: Mapping[str, Any] | None = None,
+) -> list[Batch]:
     """Whole batches only: a smaller last one would run at another speed."""
-    examples = mark_templated(examples, tokenizer)
+    examples = mark_templated(examples, tokenizer, template_kwargs)
     batches: list[Batch] = []
     for start in range(0, len(examples) - size + 1, size):
         group = examples[start : start + size]
         label = "+".join(dict.fromkeys(example.category or "prompt" for example in group))
-        rows = [example.encode(tokenizer) for example in group]
+        rows = [example.encode(tokenizer, template_kwargs) for example in group]
         for example, row in zip(group, rows, strict=True):
             _require_room(compat.base_model(target), example.origin, len(row), new_tokens)
         batches.append(Batch(f"{len(batches) + 1} {label}", padded(rows, target, padding_id(tokenizer))))

@@ -6,36 +6,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..bench import builtin, files, plot, table, workload
+from ..bench import files, forecast, plot, table, workload
 from ..bench.modes import KINDS, LOOKUP, Guesser, plan
 from ..bench.report import build_report
 from ..bench.runner import Benchmark, Results
 from ..config import SpeculativeConfig
-from ..loading.pair import Models
-from ..prompts import Example, read_examples
+from ..loading.pair import LoadedDraft, Models
 from ..text.escaping import one_line
-from . import loading, options, values
-
-_BATCHES = 4
+from . import loading, options, values, workloads
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     loading.add_model_arguments(parser, several_drafts=True)
     options.add_sampling_arguments(parser, max_new_tokens=64)
-
-    group = parser.add_argument_group("prompts")
-    group.add_argument(
-        *options.PROMPTS, metavar="SOURCE", help="a file or a data set (default: eight built-in prompts)"
-    )
-    group.add_argument("--column", help="the column with the prompts")
-    group.add_argument("--split", help="the split of a data set")
-    group.add_argument(
-        "--limit",
-        type=values.positive_int,
-        metavar="N",
-        help=f"use at most N prompts, from each category in turn (default: {_BATCHES} batches)",
-    )
-    group.add_argument("--batch-size", type=values.positive_int, default=1, metavar="N", help="default: 1")
+    workloads.add_arguments(parser)
 
     group = parser.add_argument_group("measurement")
     group.add_argument(
@@ -61,17 +45,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     _check_outputs(args)
-    examples, available = _examples(args)
-    loading.require_encodable(examples, args)
+    work = workloads.prepare(args)
+    is_unnamed = args.draft is None and args.early_exit is None
+    if is_unnamed and ("auto" in args.modes or args.lengths):
+        args.draft = ["self"]
     models = loading.load(args)
     settings = options.sampling_kwargs(args)
-    modes = plan(_drafts(args, models), args.modes, args.lengths, do_sample=settings["do_sample"])
-    batches = workload.make_batches(examples, args.batch_size, models.target, models.tokenizer, args.max_new_tokens)
+    drafts = [LOOKUP, *_drafts(args, models)] if is_unnamed else _drafts(args, models)
+    modes = plan(drafts, args.modes, args.lengths, do_sample=settings["do_sample"])
+    batches = work.batches(models)
     setup = {
         "target": args.target,
         "dtype": str(models.target.dtype).removeprefix("torch."),
-        "device": str(batches[0].inputs["input_ids"].device),
-        "prompts": args.prompts or "built-in",
+        "device": str(batches[0].main_input.device),
+        "prompts": work.source,
         "prompt_count": len(batches) * args.batch_size,
         "batch_size": args.batch_size,
         "repeats": args.repeats,
@@ -80,22 +67,26 @@ def run(args: argparse.Namespace) -> None:
     }
     print(
         f"{one_line(args.target)} ({setup['dtype']}, {setup['device']}): "
-        f"{setup['prompt_count']} of {available} prompts, "
+        f"{setup['prompt_count']} of {work.available} prompts, "
         f"batch size {args.batch_size}, up to {args.max_new_tokens} tokens, "
-        f"{'sampled' if settings['do_sample'] else 'greedy'}, repeats {args.repeats}\n",
+        f"{'sampled' if settings['do_sample'] else 'greedy'}, repeats {args.repeats}",
         flush=True,
     )
     # A model's saved settings may ask for beams or several answers, which would measure something else.
     fixed = dict(num_beams=1, num_return_sequences=1, pad_token_id=workload.padding_id(models.tokenizer))
-    benchmark = Benchmark(models.target, modes, batches, settings | fixed, setup["seed"])
+    benchmark = Benchmark(models.target, modes, batches, settings | fixed | work.settings, setup["seed"])
     try:
-        benchmark.run(args.repeats)
+        benchmark.run(args.repeats, announce=_announce)
     except (Exception, KeyboardInterrupt):
         if finished := len(benchmark.results.heats):
             benchmark.results.notes.append(f"stopped early, after {finished} of {args.repeats * len(batches)} batches")
             _publish(benchmark.results, setup, args)
         raise
     _publish(benchmark.results, setup, args)
+
+
+def _announce(seconds: float) -> None:
+    print(f"Expect about {forecast.in_words(seconds)}, or less if drafts pay or answers end early.\n", flush=True)
 
 
 def _words(text: str) -> list[str]:
@@ -110,51 +101,37 @@ def _check_outputs(args: argparse.Namespace) -> None:
     paths = [path for path in (args.json, args.plot) if path is not None]
     for path in paths:
         files.require_writable(path)
-    named = [path.resolve() for path in paths] + ([Path(args.prompts).resolve()] if args.prompts else [])
+    inputs = {Path(name).resolve() for name in (args.prompts, *(args.audio or ())) if name}
+    named = [*inputs, *(path.resolve() for path in paths)]
     if len(set(named)) < len(named):
-        raise ValueError("--prompts, --json and --plot must name different files")
+        raise ValueError("--prompts, --audio, --json and --plot must name different files")
     if args.plot is not None:
         if not args.lengths:
-            raise ValueError("--plot draws against the draft length, so it needs some --lengths")
+            raise ValueError("--plot draws against the draft length, so it needs some in --draft-length")
         if args.plot.suffix.lower() not in plot.FORMATS:
             raise ValueError(f"cannot tell the format of {args.plot}: end it in .png, .svg or .pdf")
         plot.new_figure()
 
 
-def _examples(args: argparse.Namespace) -> tuple[list[Example], int]:
-    """Those to run, and how many there were to choose from."""
-    if args.prompts is not None:
-        examples = read_examples(args.prompts, column=args.column, split=args.split)
-    elif args.column or args.split:
-        raise ValueError("--column and --split need --prompts")
-    else:
-        examples = builtin.EXAMPLES
-    chosen = workload.select(examples, args.limit or _BATCHES * args.batch_size)
-    if len(chosen) < args.batch_size:
-        advice = "raise --limit" if len(examples) >= args.batch_size else "give more with --prompts"
-        raise ValueError(f"--batch-size {args.batch_size} needs as many prompts, not {len(chosen)}: {advice}")
-    return chosen, len(examples)
-
-
 def _drafts(args: argparse.Namespace, models: Models) -> list[Guesser]:
-    def arguments(**guesser: Any) -> dict[str, Any]:
-        given = options.drafting_kwargs(SpeculativeConfig(), models.tokenizer, **guesser)
-        return {name: value for name, value in given.items() if name != "speculative_config"}
+    def guesser(name: str, draft: LoadedDraft | None = None, early_exit: int | None = None) -> Guesser:
+        arguments = options.drafting_kwargs(SpeculativeConfig(), models.tokenizer, draft, early_exit)
+        own_draft = arguments.pop("speculative_config").draft
+        return Guesser(name, arguments, own_draft)
 
-    by_name = {draft.name: draft for draft in models.drafts}
-    names = _short_names(list(by_name))
-    drafts = [Guesser(name, arguments(draft=draft)) for name, draft in zip(names, by_name.values(), strict=True)]
+    unique = list({(draft.name, draft.model is None): draft for draft in models.drafts}.values())
+    drafts = list(map(guesser, _short_names(unique), unique))
     if args.early_exit is not None:
-        drafts.append(Guesser(f"early exit {args.early_exit}", arguments(early_exit=args.early_exit)))
+        drafts.append(guesser(f"early exit {args.early_exit}", early_exit=args.early_exit))
     return drafts
 
 
-def _short_names(names: list[str]) -> list[str]:
+def _short_names(drafts: list[LoadedDraft]) -> list[str]:
     """Without their folders or owners, if they can still be told from each other and from lookup."""
-    short = [Path(name).name for name in names]
+    short = [Path(draft.name).name for draft in drafts]
     if all(short) and len(set(short)) == len(short) and LOOKUP.name not in short:
         return short
-    return [f"draft {name}" for name in names]
+    return [draft.name if draft.model is None else f"draft {draft.name}" for draft in drafts]
 
 
 def _publish(results: Results, setup: dict[str, Any], args: argparse.Namespace) -> None:

@@ -37,7 +37,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
         ours, transformers, torch = map(importlib.metadata.version, ("hf_specsample", "transformers", "torch"))
         print(f"{_PROGRAM} {ours} (transformers {transformers}, torch {torch})")
         parser.exit()

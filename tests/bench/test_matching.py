@@ -1,5 +1,7 @@
 """Comparing each mode's text with plain `generate`'s."""
 
+import re
+
 import pytest
 import torch
 
@@ -30,7 +32,28 @@ def test_a_first_difference_is_reported_once_with_its_logit_gap():
     (entry,) = report["modes"][2]["differences"]
     assert (entry["position"], [entry["expected"], entry["actual"]]) == (position, best.indices.tolist())
     assert entry["logit_gap"] == pytest.approx(float(best.values[0] - best.values[1]))
-    assert f"first differs from plain at token {position + 1} (logit gap" in table.render(report)
+    assert re.search(rf"at token {position + 1} \(logit gap \S+: not a near tie", table.render(report))
+
+
+def test_a_flip_that_rounding_explains_is_called_harmless():
+    target = toys.causal_lm()
+    first = int(target.generate(**toys.prompts(), max_new_tokens=1)[0, -1])
+    twin = (first + 1) % toys.VOCAB
+    target.lm_head.weight.data[twin] = target.lm_head.weight.data[first] * (1 - 1e-5)
+    flipped = Mode("lookup", arguments={"speculative_config": {}, "sequence_bias": {(twin,): 1e-3}})
+    report = report_for(target, [*plan([], ["plain"], [], do_sample=False), flipped])
+    assert [entry["near_tie"] for entry in report["modes"][2]["differences"]] == [True]
+    assert re.search(r"^lookup .* near tie$", table.render(report), re.MULTILINE)
+    assert "a harmless near tie" in table.render(report)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "runner_up", "harmless"),
+    [("bfloat16", 19.75, True), ("bfloat16", 19.5, False), ("float16", 19.75, False), ("float32", 19.99, False)],
+)
+def test_how_near_a_tie_must_be_depends_on_the_type(dtype, runner_up, harmless):
+    scores = [torch.tensor([[20.0, runner_up, torch.finfo().min]])]
+    assert matching.is_near_tie(scores, matching.Difference(0, 0, 0, 1), getattr(torch, dtype)) == harmless
 
 
 def test_sampled_text_is_compared_only_where_the_seed_fixes_it():

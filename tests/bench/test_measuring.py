@@ -1,10 +1,13 @@
 """What is timed, in which order, and what the report makes of it."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 
 import hf_specsample
-from hf_specsample.bench import plot, runner, table
+from hf_specsample.bench import forecast, plot, runner, table
 from hf_specsample.bench.modes import Guesser, Mode, plan
 from hf_specsample.bench.report import build_report
 from hf_specsample.bench.runner import Benchmark, Heat, Results
@@ -57,6 +60,27 @@ def test_the_figures_follow_from_the_cost_of_each_pass(monkeypatch):
     assert fixed["tokens_per_second"] == pytest.approx(4 / fixed["round_seconds"])
     assert (fixed["acceptance_rate"], fixed["tokens_per_round"]) == (1, 13 / 4)
     assert (off["acceptance_rate"], off["tokens_per_round"]) == (None, 1)
+
+
+def test_the_expected_time_leaves_out_one_off_costs(monkeypatch):
+    target, clock, announced = toys.causal_lm(), FakeClock(monkeypatch), []
+    costs = iter([0] * 13 + [500])  # after plain's warm-up, as compiling the kernels would
+    clock.charge(target, lambda tokens: tokens + next(costs, 0))
+    batches = [Batch("short", toys.prompts(20)), Batch("long", toys.prompts(60))]
+    benchmark = Benchmark(target, [PLAIN, OFF], batches, GREEDY)
+    benchmark.run(2, announce=lambda seconds: announced.append((clock.now, seconds)))
+    ((began, expected),) = announced
+    assert began > 500 and expected == pytest.approx(clock.now - began, rel=0.05)
+    assert [forecast.in_words(seconds) for seconds in (0.1, 59, 600, 9000)] == ["1 s", "59 s", "10 min", "2.5 h"]
+
+
+def test_a_report_of_the_first_release_still_reads_and_keeps_its_fields():
+    released = json.loads(Path(__file__).with_name("report_0.1.0.json").read_text())
+    assert "(logit gap" in table.render(released) and plot.draw(released).axes[0].lines
+    target, draft = toys.pair()
+    current = build_report(measure(target, modes_for(draft, ["plain"], [2])), {})
+    assert current["version"] == released["version"] and current.keys() >= released.keys()
+    assert all(current[part][0].keys() >= released[part][0].keys() for part in ("modes", "drafts", "runs"))
 
 
 def test_the_tokens_of_stock_assisteds_first_round_go_with_the_prompt():
@@ -164,11 +188,20 @@ def test_the_two_gains_are_kept_apart_and_the_lengths_are_found():
         ({OFF: [10], ours("auto", "d"): [9]}, "within the noise"),
         ({OFF: [10, 7, 14], ours("auto", "d"): [8, 8, 8]}, "within the noise"),
         ({OFF: [10], ours("lookup"): [5], ours("auto", "d"): [5]}, "not clearly better than lookup alone (2.00x)"),
+        ({OFF: [10], ours("auto", "lookup"): [5], ours("auto", "d"): [5]}, "not clearly better than lookup alone"),
     ],
-    ids=["kernels alone", "slower than plain", "small gain", "one repeat", "wide spread", "lookup alone"],
+    ids=[
+        "kernels alone",
+        "slower than plain",
+        "small gain",
+        "one repeat",
+        "wide spread",
+        "lookup alone",
+        "no draft named",
+    ],
 )
 def test_a_draft_gets_no_credit_for(seconds, verdict):
-    (draft,) = report_of(seconds)["drafts"]
+    draft = report_of(seconds)["drafts"][-1]
     assert not draft["worth_it"]
     assert verdict in draft["verdict"]
 

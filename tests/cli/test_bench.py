@@ -6,13 +6,16 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
+import soundfile
 import transformers as tf
 
 from hf_specsample.bench import runner
 from hf_specsample.cli.main import main
 from tests import toys
 from tests.disks import full_disk
+from tests.hub.saved import whisper_pair
 
 QUICK = ["--max-new-tokens", "8", "--repeats", "1", "--limit", "1", "--lengths", "2"]
 
@@ -23,8 +26,11 @@ def saved(tmp_path_factory):
     sizes = dict(vocab_size=toys.VOCAB, d_model=32, d_kv=8, d_ff=48, num_layers=2, num_heads=4, eos_token_id=None)
     t5 = toys.seeded(lambda: tf.T5ForConditionalGeneration(tf.T5Config(**sizes, decoder_start_token_id=0)))
     target, draft = toys.pair()
+    whisper, whisper_draft = whisper_pair()
     wider = toys.causal_lm(vocab_size=toys.VOCAB + 8)
     models = {"target": target, "draft": draft, "padded": wider, "other": wider, "t5": t5, "t5d": toys.perturbed(t5)}
+    models |= {"whisper": whisper, "whisper-draft": whisper_draft, "wide": toys.causal_lm(**toys.WIDE)}
+    tf.WhisperFeatureExtractor(chunk_length=1).save_pretrained(root / "whisper")
     for name, model in models.items():
         model.save_pretrained(root / name)
         toys.tokenizer().save_pretrained(root / name)
@@ -73,14 +79,13 @@ def test_it_prints_a_table_and_writes_the_report_and_the_plot(bench, tmp_path):
     assert (report["version"], len(report["runs"]), report["notes"]) == (1, 12, [])
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
-    manual = (Path(__file__).parents[2] / "docs" / "choosing-a-draft.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "bench.md").read_text()
     assert not [name for name in (*report, *modes["off"], *report["drafts"][0]) if f"`{name}`" not in manual]
 
 
 @pytest.mark.parametrize(
     ("flags", "name"),
     [
-        ([], "lookup"),
         (["--early-exit", 1], "early exit 1"),
         (["--draft", "other", "--other-tokenizer"], "other"),
         (["--target", "t5", "--draft", "t5d"], "t5d"),
@@ -92,6 +97,47 @@ def test_every_kind_of_draft_is_measured(bench, flags, name):
     assert modes[f"K=2 ({name})"]["acceptance_rate"] is not None
     assert modes[f"K=2 ({name})"]["matches_plain"]
     assert report["notes"] == []
+
+
+def test_with_no_draft_it_compares_lookup_and_self(bench):
+    modes, report, text = bench("--target", "wide", "--max-new-tokens", 24)
+    ours = ["auto (lookup)", "K=2 (lookup)", "auto (self)", "K=2 (self)"]
+    assert list(modes) == ["plain", "off", "assisted (lookup)", *ours]
+    assert [draft["name"] for draft in report["drafts"]] == ["lookup", "self"] and report["notes"] == []
+    assert modes["K=2 (self)"]["tokens_per_round"] > 1.3 and all(modes[name]["matches_plain"] for name in ours)
+    assert re.search(r"^Expect about \d+ s", text, re.MULTILINE)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_whisper_is_measured_on_audio_files(bench, tmp_path, size):
+    noise = np.random.default_rng(0).uniform(-0.5, 0.5, (50_000, 2))
+    soundfile.write(tmp_path / "long stereo.FLAC", noise, 44_100)
+    soundfile.write(tmp_path / "short.wav", noise[:4000, 0], 8000)
+    (tmp_path / "._short.wav").write_bytes(b"macOS")
+    flags = ["--target", "whisper", "--draft", "whisper-draft", "--limit", 2, "--batch-size", size]
+    modes, report, text = bench(*flags, "--audio", tmp_path, "--modes", "plain,auto")
+    assert "2 of 2 prompts" in text and report["notes"] == []
+    assert modes["K=2 (whisper-draft)"]["acceptance_rate"] and modes["K=2 (whisper-draft)"]["matches_plain"]
+    assert all(0 < run["decode_tokens"] < 8 * size for run in report["runs"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--target whisper", "give it files with --audio"),
+        ("--target target --audio target/config.json", "--audio is for Whisper"),
+        ("--target whisper --audio target/config.json", "config.json: cannot read it as WAV"),
+        ("--target whisper --audio missing.wav", "missing.wav: no such file"),
+        ("--target whisper --audio target", "no file in it ends in"),
+        ("--target whisper --audio a.wav --prompts b.txt", "neither --prompts"),
+        ("--target whisper --audio a.wav --sample", "add --temperature"),
+        ("--target whisper --audio a.wav --json a.wav", "different files"),
+    ],
+)
+def test_bad_audio_is_refused_before_any_model_loads(flags, cause, saved, monkeypatch, capsys):
+    monkeypatch.chdir(saved)
+    monkeypatch.delattr("hf_specsample.cli.loading.load")
+    assert main(["bench", *flags.split()]) == 1 and cause in capsys.readouterr().err
 
 
 def test_several_drafts_each_get_a_verdict_though_stock_refuses_one(bench):
@@ -119,7 +165,7 @@ def test_a_batch_from_a_file_runs_without_stock_assisted(bench, tmp_path):
         ("--json .", "it is a folder"),
         ("--json same.png --plot same.png", "different files"),
         ("--plot plot.doc", "end it in .png"),
-        ("--plot plot.png --lengths none", "needs some --lengths"),
+        ("--plot plot.png --lengths none", "needs some in --draft-length"),
         ("--plot plot.png", "needs matplotlib"),
         ("--lengths 2,0", "lengths such as"),
         ("--modes plain,fast", "some of plain,assisted"),
@@ -164,7 +210,16 @@ def test_an_interrupted_run_reports_what_it_finished(saved, tmp_path, monkeypatc
         raise KeyboardInterrupt
 
     after_calls(monkeypatch, 5, interrupt)  # two modes: a warm-up, one whole batch and half of the next
-    flags = ["--modes", "off", "--repeats", "3", "--json", str(tmp_path / "report.json")]
+    flags = [
+        "--draft",
+        str(saved / "draft"),
+        "--modes",
+        "off",
+        "--repeats",
+        "3",
+        "--json",
+        str(tmp_path / "report.json"),
+    ]
     assert main(["bench", "--target", str(saved / "target"), *QUICK, *flags]) == 130
     assert "stopped early, after 1 of 3 batches" in capsys.readouterr().out
     assert len(json.loads((tmp_path / "report.json").read_text())["runs"]) == 2
