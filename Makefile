@@ -3,12 +3,13 @@ BIN := .venv/bin
 READY := .venv/.ready
 OLDEST := .transformers-oldest
 SPECULATORS := .speculators
+CALLERS := .venv-callers
 DEMO := .venv-demo
 # PyPI's torch for Linux brings gigabytes of CUDA libraries, which the demo does not use.
 CPU_TORCH ?= --extra-index-url https://download.pytorch.org/whl/cpu
 SEEDS ?= 0 2000
 
-.PHONY: demo test test-oldest test-speculators test-aarch64 sweep scenarios
+.PHONY: demo test test-oldest test-speculators test-callers test-aarch64 sweep scenarios
 
 # On the CPU: on a GPU this draft has too many layers to pay.
 demo: $(DEMO)/.ready
@@ -34,6 +35,11 @@ test-aarch64: $(READY)
 test-speculators: $(READY) $(OLDEST) $(SPECULATORS)
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/$(SPECULATORS):$(CURDIR)/$(OLDEST) \
 		$(BIN)/python -m pytest -q -p speculators tests/heads/test_against_speculators.py
+
+# lm-evaluation-harness and TRL on a model with an attached draft. Downloads 1 GB of models.
+test-callers: $(CALLERS)/.ready
+	$(CALLERS)/bin/python -c "import lm_eval, trl"  # or their tests would be skipped
+	$(CALLERS)/bin/python -m pytest -q tests/callers
 
 # Every causal-LM architecture against plain generate; rewrites the table in docs/compatibility.md.
 # A run that was stopped, or found a fault, resumes from its journal. KINDS="llama mamba" judges only those, anew.
@@ -64,3 +70,10 @@ $(OLDEST): | $(READY)
 # What it needs besides is in the dev extra, or serves only its training.
 $(SPECULATORS): | $(READY)
 	$(BIN)/pip install -q --no-deps --target $@ "speculators==0.9.0" "hs-connectors==0.9.0" loguru pydantic-settings python-dotenv
+
+# An environment of its own that also sees .venv's packages, so that torch is not installed twice.
+$(CALLERS)/.ready: | $(READY)
+	$(BIN)/python -m venv $(CALLERS)
+	echo $(CURDIR)/.venv/lib/python*/site-packages > "$$(echo $(CALLERS)/lib/python*/site-packages)/shared.pth"
+	$(CALLERS)/bin/pip install -q -c constraints.txt "lm_eval==0.4.13" "trl==1.20.0"
+	touch $@
