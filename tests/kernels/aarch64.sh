@@ -21,7 +21,7 @@ if [ ! -e "$folder/ready" ]; then
     for glibc in 17 24 26 27 28; do pip+=(--platform "manylinux_2_${glibc}_aarch64"); done
     pip+=(--platform manylinux2014_aarch64)
     # PyPI's later builds of torch for ARM need CUDA's libraries.
-    "${pip[@]}" --no-deps torch==2.10.0 accelerate
+    "${pip[@]}" --no-deps torch==2.10.0 accelerate peft
     "${pip[@]}" -c constraints.txt transformers numba pytest psutil sympy networkx jinja2
     touch "$folder/ready"
 fi
