@@ -524,6 +524,11 @@ def dflash_masks(
     return {kind: makers[kind](**arguments) for kind in set(config.layer_types)}
 
 
+def cpu_multiplies_bfloat16() -> bool:
+    """Whether it has instructions for that. Without them, bfloat16 is several times slower than float32."""
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
 def read_tensors(path: str, device: str) -> dict[str, Tensor]:
     """From a safetensors file, or a pickle that may hold nothing else."""
     return load_state_dict(path, map_location=device, weights_only=True)

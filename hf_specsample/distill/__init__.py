@@ -1,6 +1,6 @@
-"""Training a draft to agree with a target."""
+"""Training a draft or a head to agree with a target."""
 
-from .arguments import DraftTrainingArguments
+from .arguments import DraftTrainingArguments, HeadTrainingArguments
 from .trainer import DraftTrainer
 
-__all__ = ["DraftTrainer", "DraftTrainingArguments"]
+__all__ = ["DraftTrainer", "DraftTrainingArguments", "HeadTrainingArguments"]

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import transformers as tf
 
+from .. import compat
 from ..config import is_count
 from .losses import LOSSES
 
@@ -20,6 +21,8 @@ _LEAST = dict(
     per_device_train_batch_size=1,
     gradient_accumulation_steps=1,
 )
+_LEAST_FOR_A_HEAD = dict(top_k=1, max_new_tokens=2, unroll_steps=1, draft_vocab_size=1)
+_OPTIONAL = ("answers_per_prompt",)
 _FIXED_TEMPLATE_KWARGS = {"conversation", "tokenize", "add_generation_prompt", "continue_final_message"}
 
 
@@ -31,7 +34,8 @@ class DraftTrainingArguments(tf.TrainingArguments):
         loss: "forward_kl", "reverse_kl", "total_variation" or "acceptance".
         temperature: The one you will serve at. 0 is greedy: greedy answers, with losses and overlap at 1.
         answers: Who writes the text to train on: the "target" once, the "draft" at each step, or "given" in the data.
-        answers_per_prompt: How many answers the target samples for each training prompt.
+        answers_per_prompt: How many answers the target samples for each training prompt. None, as in the command, is
+            as many as fit `ANSWER_BUDGET` tokens, from 1 to 16.
         top_k: Target probabilities cached per token. 0 caches none, and runs the target at each step.
         max_new_tokens: The longest answer.
         max_prompt_length: Longer prompts are left out and counted.
@@ -40,10 +44,12 @@ class DraftTrainingArguments(tf.TrainingArguments):
         chat_template_kwargs: Those you will serve with, such as `{"enable_thinking": False}`.
     """
 
+    ANSWER_BUDGET: ClassVar[int] = 50_000
+
     loss: str = "forward_kl"
     temperature: float = 1.0
     answers: str = "target"
-    answers_per_prompt: int = 1
+    answers_per_prompt: int | None = 1
     top_k: int = 64
     max_new_tokens: int = 128
     max_prompt_length: int = 1024
@@ -85,9 +91,7 @@ class DraftTrainingArguments(tf.TrainingArguments):
         for name, choices in (("loss", tuple(LOSSES)), ("answers", ANSWERS)):
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
-        for name, least in _LEAST.items():
-            if not is_count(value := getattr(self, name)) or value < least:
-                raise ValueError(f"{name} must be an integer >= {least}, not {value!r}")
+        _check_counts(self, _LEAST)
         for name in ("temperature", "learning_rate"):
             if not isinstance(value := getattr(self, name), int | float) or not 0 <= value < math.inf:
                 raise ValueError(f"{name} must be a number >= 0, not {value!r}")
@@ -95,10 +99,64 @@ class DraftTrainingArguments(tf.TrainingArguments):
             raise ValueError(f"chat_template_kwargs must be a dict, not {self.chat_template_kwargs!r}")
         if fixed := _FIXED_TEMPLATE_KWARGS.intersection(self.chat_template_kwargs or ()):
             raise ValueError(f"chat_template_kwargs cannot set {', '.join(sorted(fixed))}: a prompt ends as if served")
-        if self.answers_per_prompt > 1 and (self.answers != "target" or not self.temperature):
+        if (self.answers_per_prompt or 1) > 1 and (self.answers != "target" or not self.temperature):
             raise ValueError(
                 "answers_per_prompt above 1 needs answers that the target samples, at a temperature above 0"
             )
+
+
+@dataclass
+class HeadTrainingArguments(DraftTrainingArguments):
+    """Has `DraftTrainer` train a new EAGLE-3 head. Some defaults differ from a draft's, and it has these as well.
+
+    Attributes:
+        unroll_steps: Steps trained from each token. All but the first read the head's own states.
+        draft_vocab_size: How many of the target's likeliest tokens the head can guess.
+        cache_states: Keep the target's hidden states in `cache_dir`. False runs the target at each step.
+        bf16: None is True where the device has bfloat16 instructions.
+    """
+
+    ANSWER_BUDGET: ClassVar[int] = 128_000
+
+    unroll_steps: int = 3
+    draft_vocab_size: int = 4096
+    cache_states: bool = True
+
+    loss: str = "acceptance"
+    answers_per_prompt: int | None = None
+    learning_rate: float = 6e-4
+    adam_beta2: float = 0.99
+    per_device_train_batch_size: int = 4
+    logging_steps: float = 50
+    save_strategy: str = "steps"
+    save_steps: float = 1 / 8  # of the run
+    bf16: bool | None = None
+    ddp_find_unused_parameters: bool | None = False
+
+    def __post_init__(self) -> None:
+        if self.bf16 is None:
+            on_cpu = self.use_cpu or not _has_accelerator()
+            is_fast = compat.cpu_multiplies_bfloat16() if on_cpu else _gpu_multiplies_bfloat16()
+            self.bf16 = is_fast and not self.fp16
+        super().__post_init__()
+
+    def _check(self) -> None:
+        super()._check()
+        _check_counts(self, _LEAST_FOR_A_HEAD)
+        if self.answers == "draft":
+            raise ValueError("a head cannot write answers of its own: answers must be target or given")
+
+
+def _check_counts(args: DraftTrainingArguments, lowest: dict[str, int]) -> None:
+    for name, least in lowest.items():
+        if (value := getattr(args, name)) is None and name in _OPTIONAL:
+            continue
+        if not is_count(value) or value < least:
+            raise ValueError(f"{name} must be an integer >= {least}, not {value!r}")
+
+
+def _gpu_multiplies_bfloat16() -> bool:
+    return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def _has_accelerator() -> bool:

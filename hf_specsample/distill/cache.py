@@ -12,59 +12,71 @@ from tqdm.auto import tqdm
 
 from .. import atomic
 from .arguments import DraftTrainingArguments
-from .hashing import digest, fingerprint, seed_from
+from .hashing import file_name, fingerprint, seed_from
 from .samples import Sample, batched
 from .scoring import Scorer, top_probabilities
+from .state_cache import StateCache
 from .writing import generation_settings, write
 
 VERSION = "1"
-_NAME_LENGTH = 32  # hexadecimal digits
 
 
 class AnswerCache:
-    def __init__(self, target: Scorer, args: DraftTrainingArguments, accelerator: Any) -> None:
+    """With `taps`, answers that carry probabilities also have the target's states cached, in a folder of their own."""
+
+    def __init__(
+        self, target: Scorer, args: DraftTrainingArguments, accelerator: Any, taps: tuple[int, ...] = ()
+    ) -> None:
         self._target = target
         self._args = args
         self._accelerator = accelerator
-        self._settings = generation_settings(target.model, args)
-        self._folder = Path(args.cache_dir or Path(args.output_dir, "_answers")).expanduser()
+        self._taps = taps
+        self.folder = Path(args.cache_dir or Path(args.output_dir, "_answers")).expanduser()
 
     @functools.cached_property
     def target_key(self) -> str:
         return fingerprint(self._target.model)
 
-    def complete(self, samples: list[Sample], top_k: int, label: str) -> list[Sample]:
+    def complete(self, samples: list[Sample], top_k: int, label: str, *, sampled: bool = False) -> list[Sample]:
         """`samples` by length, with the target's answers where they have none, and its `top_k` probabilities."""
+        settings = generation_settings(self._target.model, self._args, sampled=sampled)
         ordered = sorted(samples, key=lambda sample: (sample.length, sample.prompt, sample.answer))
         batches = list(enumerate(batched(ordered, self._args.generation_batch_size)))
         mine = batches[self._accelerator.process_index :: self._accelerator.num_processes]
         quiet = self._args.disable_tqdm or not self._accelerator.is_local_main_process
         with tqdm(mine, label, disable=quiet) as progress:
-            done = {index: self._batch(index, batch, top_k) for index, batch in progress}
+            done = {index: self._batch(index, batch, settings, top_k) for index, batch in progress}
         self._accelerator.wait_for_everyone()
         completed = []
         for index, batch in batches:
-            completed += done.get(index) or self._batch(index, batch, top_k)  # another process's, from the disk
+            completed += done.get(index) or self._batch(index, batch, settings, top_k)  # another's, from the disk
         return completed
 
-    def _batch(self, index: int, samples: Sequence[Sample], top_k: int) -> list[Sample]:
+    def _batch(self, index: int, samples: Sequence[Sample], settings: dict[str, Any], top_k: int) -> list[Sample]:
         # Its own seed makes a batch the same whichever process writes it, before or after an interruption.
         seed = seed_from(self._args.seed, index, [(sample.prompt, sample.answer) for sample in samples])
-        name = digest(VERSION, self.target_key, self._settings, top_k, seed)[:_NAME_LENGTH]
-        path = self._folder / f"{name}.safetensors"
+        path = self.folder / file_name(VERSION, self.target_key, settings, top_k, seed)
+        taps = self._taps if top_k else ()
         if (found := _load(path, samples)) is not None:
-            return found
+            return self._with_states(found, taps)
         if samples[0].answer:
             lengths = [len(sample.answer) for sample in samples]
             tokens, values = top_probabilities(self._target, samples, self._args.temperature, top_k)
             parts = zip(samples, tokens.cpu().split(lengths), values.cpu().split(lengths), strict=True)
             written = [Sample(sample.prompt, sample.answer, *top) for sample, *top in parts]
         else:
-            written = write(
-                self._target, samples, self._settings, seed=seed, vocab_size=self._target.vocab_size, top_k=top_k
-            )
+            vocab_size = self._target.vocab_size
+            written = write(self._target, samples, settings, seed=seed, vocab_size=vocab_size, top_k=top_k, taps=taps)
+        # The states go first: after a kill, a second pass would round them differently.
+        written = self._with_states(written, taps)
         _save(path, written)
         return written
+
+    def _with_states(self, samples: list[Sample], taps: tuple[int, ...]) -> list[Sample]:
+        if not taps:
+            return samples
+        size = self._args.per_device_train_batch_size
+        return StateCache(self.folder / "states", self._target, self.target_key, taps, size).complete(samples)
 
 
 def _save(path: Path, samples: list[Sample]) -> None:

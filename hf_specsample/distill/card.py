@@ -1,4 +1,4 @@
-"""The model card of a distilled draft."""
+"""The model card of a distilled draft or head."""
 
 import json
 import os
@@ -11,13 +11,23 @@ from huggingface_hub.utils import HFValidationError, validate_repo_id
 from .. import compat
 from ..text.escaping import code_span
 from ..text.tables import markdown
-from .arguments import DraftTrainingArguments
+from .arguments import DraftTrainingArguments, HeadTrainingArguments
 
 _TEXT = """\
 ---
 {metadata}
 ---
 
+{introduction}
+## Training
+
+{settings}
+
+## On held-out prompts
+
+{results}
+"""
+_DRAFT = """\
 # A draft for {target}
 
 Distilled from {draft} to predict the next token of {target}, for use as its `assistant_model`.
@@ -29,40 +39,60 @@ import hf_specsample
 hf_specsample.enable(target)
 target.generate(**inputs, assistant_model=draft)
 ```
+"""
+_HEAD = """\
+# An EAGLE-3 head for {target}
 
-## Training
+It reads the hidden states of {target} and guesses that model's next tokens, for speculative decoding.
+It is saved in the layout of the speculators package, and is of no use on its own or with another target.
+It holds weights that come from the target, whose licence applies to it.
 
-{settings}
+```python
+import hf_specsample
 
-## On held-out prompts
-
-{results}
+target, head, tokenizer = hf_specsample.load_pair(target_name, head_name)
+target.generate(**inputs, assistant_model=head)
+```
 """
 _SETTINGS = ("loss", "temperature", "answers", "top_k", "max_new_tokens", "learning_rate", "num_train_epochs", "seed")
+_HEAD_SETTINGS = (*_SETTINGS, "unroll_steps", "draft_vocab_size")
 _TAGS = ["speculative-decoding", "draft-model", "hf_specsample"]
 
 
 def model_card(draft: Any, target: Any, args: DraftTrainingArguments, results: str, *, adapter: bool) -> str:
-    metadata = ModelCardData(library_name="peft" if adapter else "transformers", base_model=_hub_id(draft), tags=_TAGS)
+    metadata = ModelCardData(library_name="peft" if adapter else "transformers", base_model=hub_id(draft), tags=_TAGS)
     return _TEXT.format(
         metadata=metadata.to_yaml(),
-        draft=_name(draft),
-        target=_name(target) + (" with an adapter" if getattr(target, "peft_config", None) else ""),
-        settings=_settings(args),
+        introduction=_DRAFT.format(draft=_name(draft), target=_target_name(target)),
+        settings=_settings(args, _SETTINGS),
         results=results,
     )
 
 
-def _settings(args: DraftTrainingArguments) -> str:
-    rows = [[code_span(name), str(getattr(args, name))] for name in _SETTINGS]
-    table = markdown([["Setting", "Value"], *rows])
+def head_card(target: Any, args: HeadTrainingArguments, results: str, answers_per_prompt: int) -> str:
+    metadata = ModelCardData(library_name="speculators", base_model=hub_id(target), tags=[*_TAGS, "eagle3"])
+    return _TEXT.format(
+        metadata=metadata.to_yaml(),
+        introduction=_HEAD.format(target=_target_name(target)),
+        settings=_settings(args, _HEAD_SETTINGS, answers_per_prompt=answers_per_prompt),
+        results=results,
+    )
+
+
+def _target_name(target: Any) -> str:
+    return _name(target) + (" with an adapter" if getattr(target, "peft_config", None) else "")
+
+
+def _settings(args: DraftTrainingArguments, names: tuple[str, ...], **others: Any) -> str:
+    values = {name: getattr(args, name) for name in names} | others
+    table = markdown([["Setting", "Value"], *([code_span(name), str(value)] for name, value in values.items())])
     if not args.chat_template_kwargs:
         return table
     template_kwargs = json.dumps(args.chat_template_kwargs, default=str)
     return f"{table}\n\nThe chat template was given {code_span(template_kwargs)}."
 
 
-def _hub_id(model: Any) -> str | None:
+def hub_id(model: Any) -> str | None:
     """The Hub refuses a card whose base model is a local path."""
     name = compat.base_model(model).name_or_path
     try:
@@ -75,4 +105,4 @@ def _hub_id(model: Any) -> str | None:
 def _name(model: Any) -> str:
     """Without the folders above it: a card is published."""
     name = compat.base_model(model).name_or_path or type(compat.base_model(model)).__name__
-    return code_span(_hub_id(model) or Path(name).resolve().name)
+    return code_span(hub_id(model) or Path(name).resolve().name)

@@ -35,8 +35,8 @@ class HeldOut:
         with frozen(target.model):
             self._states = [(hidden.cpu(), hidden.device) for hidden in map(target.hidden, self._batches)]
 
-    def measure(self, draft: Scorer) -> list[Totals]:
-        """One entry a prompt, the same in every process."""
+    def measure(self, draft: Any) -> list[Totals]:
+        """`draft` is a `Scorer` or a `HeadScorer`. One entry a prompt, the same in every process."""
         measures = [overlap, LOSSES[self._args.loss]]
         temperature = self._args.temperature
         totals = []
@@ -45,7 +45,7 @@ class HeldOut:
                 reference = live_reference(self._target, states.to(device), temperature)
                 values = compare(
                     measures,
-                    draft,
+                    draft.logits,
                     draft.hidden(batch),
                     reference,
                     vocab_size=self._target.vocab_size,

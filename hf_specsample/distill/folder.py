@@ -3,10 +3,12 @@
 import json
 import os
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from .. import atomic
+from ..config import is_count
 
 VERSION = 1
 _OURS = ("_training", "_answers")  # uploads by `Trainer` skip names that begin with an underscore
@@ -19,7 +21,8 @@ _NAMES_SHOWN = 3
 
 
 class OutputFolder:
-    """`run.json` in `training` holds the key of the run there, and the names that it has begun to move in."""
+    """`run.json` in `training` holds the key of the run there, its answers a prompt, and the names that it has begun
+    to move in."""
 
     def __init__(self, path: str, *, overwrite: bool, inputs: list[str]) -> None:
         """Raises if writing to `path` could lose something."""
@@ -41,7 +44,13 @@ class OutputFolder:
             shown = ", ".join(taken[:_NAMES_SHOWN])
             raise ValueError(f"{path} already holds {shown}: choose another --output, or add --overwrite")
 
-    def claim(self, key: str) -> None:
+    def unfinished(self) -> tuple[str | None, int]:
+        """The key of the run that is here, if any, and its answers a prompt. Release 0.1.0 noted none: it took 1."""
+        run = self._run()
+        count = run.get("answers_per_prompt")
+        return run.get("key"), count if is_count(count) and count else 1
+
+    def claim(self, key: str, answers_per_prompt: int) -> None:
         """Checkpoints are resumed, and files moved in again, only by the run, named by `key`, that wrote them."""
         run = self._run()
         if run.get("key") == key:
@@ -54,7 +63,7 @@ class OutputFolder:
                 )
             self.discard_training()
         atomic.make_folder(self.training)
-        self._record({"version": VERSION, "key": key})
+        self._record({"version": VERSION, "key": key, "answers_per_prompt": answers_per_prompt})
 
     def stage(self, *parts: Any) -> None:
         """Save a model and its tokenizer to `staging`, in place of what is there."""
@@ -62,6 +71,11 @@ class OutputFolder:
         with atomic.naming(self.staging):
             for part in parts:
                 part.save_pretrained(self.staging)
+
+    def stage_files(self, files: Mapping[str, bytes]) -> None:
+        self.stage()
+        atomic.make_folder(self.staging)
+        atomic.write({self.staging / name: content for name, content in files.items()})
 
     def publish(self, card: str) -> None:
         """Move the staged model in. Its configs go last, as they make a folder pass for a model."""

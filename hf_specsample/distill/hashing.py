@@ -11,10 +11,15 @@ from .. import compat
 
 _INCIDENTAL = ("use_cache", "architectures", "dtype")
 _SEED_DIGITS = 15  # hexadecimal: 60 bits
+_NAME_DIGITS = 32
 
 
 def digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def file_name(*values: Any) -> str:
+    return f"{digest(*values)[:_NAME_DIGITS]}.safetensors"
 
 
 def seed_from(*values: Any) -> int:

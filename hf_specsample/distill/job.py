@@ -1,6 +1,7 @@
 """One distillation from end to end: train, save, reload, measure."""
 
 import copy
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from .. import atomic, compat
 from ..checkpoints.checkpoint import Checkpoint
 from ..prompts import Example
 from .arguments import DraftTrainingArguments
+from .budget import announcement
 from .card import model_card
 from .evaluation import mean
 from .folder import OutputFolder
@@ -17,7 +19,7 @@ from .hashing import digest, fingerprint
 from .layers import copy_layers
 from .report import Report
 from .scoring import Scorer, decoder_start
-from .timing import race
+from .timing import Speed, race
 from .trainer import DraftTrainer
 from .writing import generation_settings
 
@@ -44,36 +46,81 @@ _SHAPING = [
 
 @dataclass
 class Job:
+    """What training a draft and training a head have in common. Only the main process gets a report from `run`."""
+
     args: DraftTrainingArguments
     output: OutputFolder
     examples: list[Example]
     held_out: list[Example] | None
+    timed_prompts: int
+    draft_length: int
+
+    def _trainer(self, student: Any, target: Any, tokenizer: Any, **options: Any) -> DraftTrainer:
+        data = dict(train_dataset=self.examples, eval_dataset=self.held_out)
+        return DraftTrainer(student, target=target, args=self.args, processing_class=tokenizer, **data, **options)
+
+    def _claim(self, trainer: DraftTrainer, student: tuple[str, Any]) -> None:
+        """`student` names what training begins with, and the form that it takes."""
+        if self.args.answers_per_prompt is None:
+            self._settle_answers(trainer, student)
+        trainer.accelerator.wait_for_everyone()
+        if trainer.is_world_process_zero():
+            count = trainer.answers_per_prompt
+            self.output.claim(self._key(trainer, student, count), count)
+        trainer.accelerator.wait_for_everyone()
+
+    def _settle_answers(self, trainer: DraftTrainer, student: tuple[str, Any]) -> None:
+        """A stopped run keeps the number that it began with, whatever the budget would give today."""
+        key, count = self.output.unfinished()
+        if count != trainer.answers_per_prompt and key == self._key(trainer, student, count):
+            trainer.answers_per_prompt = count
+            self._say(trainer, f"Resuming with --answers-per-prompt {count}, as this run began.")
+        elif trainer.answers_per_prompt > 1:
+            self._say(trainer, announcement(len(trainer.train_dataset), trainer.answers_per_prompt, self.args))
+
+    def _key(self, trainer: DraftTrainer, student: tuple[str, Any], answers_per_prompt: int) -> str:
+        start, form = student
+        prompts = [[(s.prompt, s.answer) for s in part] for part in (trainer.train_dataset, trainer.eval_dataset)]
+        settings = {name: getattr(self.args, name) for name in _SHAPING} | dict(answers_per_prompt=answers_per_prompt)
+        return digest(trainer._cache.target_key, start, prompts, list(settings.values()), form)
+
+    def _train(self, trainer: DraftTrainer) -> None:
+        try:
+            trainer.train(resume_from_checkpoint=True)
+        except Exception as error:
+            # `Trainer` evaluates and then saves, and clears each flag as it finishes.
+            if trainer.control.should_save and not trainer.control.should_evaluate:
+                raise atomic.failure(self.output.training, error) from error
+            raise
+
+    def _race(self, trainer: DraftTrainer, drafts: list[Any]) -> tuple[list[Speed], int]:
+        """The speed with each of `drafts`, and the number of prompts that it was taken on."""
+        if not (timed := trainer.eval_dataset[: self.timed_prompts]):
+            return [], 0
+        settings = generation_settings(trainer.target, self.args)
+        return race(trainer.target, drafts, timed, settings, self.draft_length), len(timed)
+
+    @staticmethod
+    def _say(trainer: DraftTrainer, text: str) -> None:
+        if trainer.is_world_process_zero():
+            print(text, file=sys.stderr)
+
+
+@dataclass
+class DraftJob(Job):
     layers: int | None
     lora_rank: int | None
     keep_adapter: bool
     keep_worse: bool
-    timed_prompts: int
-    draft_length: int
     trust_remote_code: bool
 
     def run(self, target: Any, draft: Any, tokenizer: Any) -> Report | None:
-        """Neither model is changed. Only the main process gets the report."""
+        """Neither model is changed."""
         before, student = self._starting_points(target, draft)
-        trainer = DraftTrainer(
-            student,
-            target=target,
-            args=self.args,
-            train_dataset=self.examples,
-            eval_dataset=self.held_out,
-            processing_class=tokenizer,
-            peft_config=self._lora(),
-        )
-        main = trainer.is_world_process_zero()
-        if main:
-            self.output.claim(self._key(trainer, before))
-        trainer.accelerator.wait_for_everyone()
+        trainer = self._trainer(student, target, tokenizer, peft_config=self._lora())
+        self._claim(trainer, (fingerprint(before), self.lora_rank))
         self._train(trainer)
-        if main:
+        if main := trainer.is_world_process_zero():
             self.output.stage(self._trained(trainer, before.dtype), tokenizer)
         trainer.accelerator.wait_for_everyone()
 
@@ -86,27 +133,16 @@ class Job:
 
         report = Report(old, new, speeds=[], timed_prompts=0, draft_length=self.draft_length)
         is_no_worse = mean(new) >= mean(old)  # not so for the NaN of a run that diverged
-        if not (is_no_worse or self.keep_worse):
+        if is_no_worse or self.keep_worse:
+            report.speeds, report.timed_prompts = self._race(trainer, [None, before, after])
+        else:
             del after  # its weights may be mapped from the files that are about to go
             self.output.stage(self._untrained(before), tokenizer)
             report.kept_start = True
-        elif timed := trainer.eval_dataset[: self.timed_prompts]:
-            settings = generation_settings(target, self.args)
-            report.speeds = race(target, [None, before, after], timed, settings, self.draft_length)
-            report.timed_prompts = len(timed)
         self.output.publish(model_card(before, target, self.args, str(report), adapter=self.keep_adapter))
         if not report.kept_start:  # else the checkpoints are the only copy of the training
             self.output.discard_training()
         return report
-
-    def _train(self, trainer: DraftTrainer) -> None:
-        try:
-            trainer.train(resume_from_checkpoint=True)
-        except Exception as error:
-            # `Trainer` evaluates and then saves, and clears each flag as it finishes.
-            if trainer.control.should_save and not trainer.control.should_evaluate:
-                raise atomic.failure(self.output.training, error) from error
-            raise
 
     def _starting_points(self, target: Any, draft: Any) -> tuple[Any, Any]:
         """The draft as it would be served today, and a copy to train."""
@@ -117,7 +153,7 @@ class Job:
         if self.keep_adapter:
             raise ValueError("--keep-adapter needs a plain --draft, used whole, for the adapter to be loaded on")
         student = copy_layers(original, self.layers)
-        before = _narrowed(copy.deepcopy(student), base.dtype)
+        before = narrowed(copy.deepcopy(student), base.dtype)
         return before.to(compat.input_device(base)), student
 
     def _lora(self) -> Any:
@@ -127,16 +163,11 @@ class Job:
 
         return peft.LoraConfig(r=self.lora_rank, lora_alpha=2 * self.lora_rank, target_modules="all-linear")
 
-    def _key(self, trainer: DraftTrainer, before: Any) -> str:
-        prompts = [[(s.prompt, s.answer) for s in part] for part in (trainer.train_dataset, trainer.eval_dataset)]
-        settings = [getattr(self.args, name) for name in _SHAPING]
-        return digest(trainer._cache.target_key, fingerprint(before), prompts, settings, self.lora_rank)
-
     def _trained(self, trainer: DraftTrainer, dtype: torch.dtype) -> Any:
         model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
         if self.keep_adapter:
             return model
-        return _narrowed(model if self.lora_rank is None else model.merge_and_unload(), dtype)
+        return narrowed(model if self.lora_rank is None else model.merge_and_unload(), dtype)
 
     def _untrained(self, before: Any) -> Any:
         """`before`, in the form that was asked for. A new LoRA adapter changes nothing."""
@@ -147,7 +178,7 @@ class Job:
         return peft.get_peft_model(copy.deepcopy(before), self._lora())
 
 
-def _narrowed(model: Any, dtype: torch.dtype) -> Any:
+def narrowed(model: Any, dtype: torch.dtype) -> Any:
     """Unlike `model.to`, this leaves buffers such as rotary frequencies in float32, as loading does."""
     for weight in model.parameters():
         if weight.is_floating_point():

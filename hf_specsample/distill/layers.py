@@ -37,7 +37,7 @@ def copy_layers(model: Any, count: int | None = None) -> tf.PreTrainedModel:
     with torch.no_grad():
         for name, weight in result.state_dict().items():
             path, _, leaf = name.rpartition(".")
-            weight.copy_(_merged(base.get_submodule(path), leaf))
+            weight.copy_(merged_weight(base.get_submodule(path), leaf))
     return result
 
 
@@ -45,12 +45,13 @@ def _plain(module: Any) -> Any:
     return module.get_base_layer() if hasattr(type(module), "get_base_layer") else module
 
 
-def _merged(module: Any, name: str) -> Tensor:
+def merged_weight(module: Any, name: str = "weight") -> Tensor:
+    """In float32 on the CPU, with the module's adapters. It may be the module's own tensor."""
     plain = _plain(module)
     with contextlib.ExitStack() as loaded:
         for part in [module] if plain is module else module.modules():
             loaded.enter_context(align_module_device(part))
-        weight = getattr(plain, name).to("cpu", torch.float32)
+        weight = getattr(plain, name).detach().to("cpu", torch.float32)
         if plain is not module and name == "weight" and not (module.merged or module.disable_adapters):
             for adapter in set(module.active_adapters) & set(getattr(module, "scaling", ())):
                 weight = weight + module.get_delta_weight(adapter).to("cpu", torch.float32)

@@ -39,13 +39,10 @@ class Report:
         rows = [
             ["", "no draft", "before", "after"],
             ["overlap", "", f"{mean(self.before):.3f}", f"{mean(self.after):.3f}"],
+            *speed_rows(self.speeds),
         ]
-        scope = f"Overlap is over {sum(t.tokens for t in self.before)} tokens of {len(self.before)} held-out prompts."
-        if self.speeds:
-            rows.append(["tokens a round", *(f"{speed.tokens_per_round:.2f}" for speed in self.speeds)])
-            rows.append(["tokens a second", *(f"{speed.tokens_per_second:.1f}" for speed in self.speeds)])
-            scope += f" The decoder ran on {self.timed_prompts} of them, drafting {self.draft_length} tokens a round."
-        return "\n".join([markdown(rows), "", scope, self._on_overlap(), *self._on_speed()])
+        measured = scope(self.before, self.timed_prompts, self.draft_length)
+        return "\n".join([markdown(rows), "", measured, self._on_overlap(), *self._on_speed()])
 
     def _on_overlap(self) -> str:
         if self.kept_start:
@@ -60,10 +57,31 @@ class Report:
     def _on_speed(self) -> list[str]:
         if not self.speeds:
             return []
-        plain, before, after = (speed.tokens_per_second for speed in self.speeds)
+        _, before, after = (speed.tokens_per_second for speed in self.speeds)
         line = f"Speed: {after / before:.2f} times the old draft's"
         # Both drafts cost the same a step, so speed without longer rounds is the clock's noise.
         longer_rounds = self.speeds[2].tokens_per_round > self.speeds[1].tokens_per_round
         line += "" if longer_rounds and after / before >= _LEAST_SPEEDUP else " (no gain)"
-        line += f", {after / plain:.2f} times that of no draft"
-        return [line + ("." if after / plain >= _LEAST_SPEEDUP else ": at this length, the draft does not pay here.")]
+        return [f"{line}, {against_no_draft(self.speeds[0], self.speeds[2])}"]
+
+
+def speed_rows(speeds: list[Speed]) -> list[list[str]]:
+    if not speeds:
+        return []
+    return [
+        ["tokens a round", *(f"{speed.tokens_per_round:.2f}" for speed in speeds)],
+        ["tokens a second", *(f"{speed.tokens_per_second:.1f}" for speed in speeds)],
+    ]
+
+
+def scope(totals: list[Totals], timed_prompts: int, draft_length: int) -> str:
+    text = f"Overlap is over {sum(total.tokens for total in totals)} tokens of {len(totals)} held-out prompts."
+    if timed_prompts:
+        text += f" The decoder ran on {timed_prompts} of them, drafting {draft_length} tokens a round."
+    return text
+
+
+def against_no_draft(plain: Speed, drafted: Speed) -> str:
+    ratio = drafted.tokens_per_second / plain.tokens_per_second
+    ending = "." if ratio >= _LEAST_SPEEDUP else ": at this length, the draft does not pay here."
+    return f"{ratio:.2f} times that of no draft{ending}"

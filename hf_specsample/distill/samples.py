@@ -20,6 +20,11 @@ class Sample:
     answer: tuple[int, ...] = ()
     top_tokens: Tensor | None = field(default=None, compare=False)  # [answer, k]
     top_log_probs: Tensor | None = field(default=None, compare=False)  # [answer, k + 1]
+    states: Callable[[], Tensor] | None = field(default=None, compare=False)  # gives [length - 1, taps * hidden]
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        return self.prompt + self.answer
 
     @property
     def length(self) -> int:

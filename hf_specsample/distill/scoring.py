@@ -136,23 +136,25 @@ def top_probabilities(target: Scorer, samples: Sequence[Sample], temperature: fl
 
 def compare(
     measures: Sequence[Loss],
-    draft: Scorer,
+    logits: Callable[[Tensor], Tensor],
     hidden: Tensor,
     reference: Reference,
     *,
     vocab_size: int,
     temperature: float,
+    chunk_size: int | None = None,
 ) -> Tensor:
-    """Each measure at each position, [measures, positions]. `vocab_size` is the target's."""
+    """Each measure at each position, [measures, positions]. `logits` is the draft's output layer."""
 
     def measure(states: Tensor, chunk: slice) -> Tensor:
         expected, tokens = reference(chunk)
-        values = log_probs(align(draft.logits(states), vocab_size), temperature)
+        values = log_probs(align(logits(states), vocab_size), temperature)
         if tokens is not None:
             values = bucketed(values, tokens.to(values.device))
         return torch.stack([function(expected.to(values.device), values) for function in measures])
 
-    *early, last = [slice(start, start + CHUNK) for start in range(0, len(hidden), CHUNK)]
+    chunk_size = chunk_size or CHUNK
+    *early, last = [slice(start, start + chunk_size) for start in range(0, len(hidden), chunk_size)]
     # The backward pass rebuilds each chunk's logits. It starts at the last chunk, so that one may keep its own.
     parts = [checkpoint(measure, hidden[chunk], chunk, use_reentrant=False) for chunk in early]
     return torch.cat([*parts, measure(hidden[last], last)], -1)

@@ -11,12 +11,16 @@ import transformers as tf
 from torch import Tensor
 
 from .. import atomic, compat
+from ..heads.eagle3_network import Eagle3Head
 from . import data
-from .arguments import DraftTrainingArguments
+from .arguments import DraftTrainingArguments, HeadTrainingArguments
+from .budget import answers_within_budget
 from .cache import AnswerCache
-from .card import model_card
+from .card import head_card, model_card
 from .evaluation import HeldOut, mean
 from .hashing import seed_from
+from .head.start import new_head, set_first_weights
+from .head.student import HeadScorer, after_first_token, saved_files
 from .losses import LOSSES
 from .samples import Sample, SimilarLengths
 from .scoring import Scorer, cached_reference, compare, decoder_start, frozen, live_reference
@@ -28,6 +32,7 @@ class DraftTrainer(tf.Trainer):
 
     Args:
         model: The draft. It shares the target's tokenizer. 16-bit weights are widened to float32 for training.
+            With `HeadTrainingArguments`, leave it out: a new EAGLE-3 head is trained, and is `trainer.head`.
         target: Left unchanged and where it is. It may be a PEFT model or offloaded.
         args: The settings.
         train_dataset: A list or `Dataset` of prompts: strings, conversations, or rows with a `prompt`, `text`,
@@ -40,7 +45,7 @@ class DraftTrainer(tf.Trainer):
 
     def __init__(
         self,
-        model: tf.PreTrainedModel,
+        model: tf.PreTrainedModel | None = None,
         *,
         target: torch.nn.Module,
         args: DraftTrainingArguments | None = None,
@@ -51,11 +56,11 @@ class DraftTrainer(tf.Trainer):
         **kwargs: Any,
     ) -> None:
         args = DraftTrainingArguments() if args is None else args
-        _check(model, target, args, kwargs)
+        _check(model, target, args, peft_config, kwargs)
         start = decoder_start(target)
         self.target = target
         self._target = Scorer(target, start)
-        self._prompt_limit = data.prompt_limit(args, [model, target])
+        self._prompt_limit = data.prompt_limit(args, [target] if model is None else [model, target])
         training, held_out = data.split(
             train_dataset,
             eval_dataset,
@@ -65,31 +70,35 @@ class DraftTrainer(tf.Trainer):
             encoder_decoder=start is not None,
         )
 
-        model = _trainable(model, peft_config, args)
-        use_cache = getattr(model.config, "use_cache", True)
-        super().__init__(
-            model=model,
-            args=args,
-            train_dataset=training,
-            eval_dataset=held_out,
-            processing_class=processing_class,
-            **kwargs,
-        )
-        model.config.use_cache = use_cache  # Trainer switches it off, and the saved draft would stay so
+        self.head: Eagle3Head | None = None
+        self._draft: Any
+        given = dict(args=args, train_dataset=training, eval_dataset=held_out, processing_class=processing_class)
+        if model is None:
+            self.head = new_head(self._target, args)
+            self._draft = HeadScorer(self.head, self._target)
+            super().__init__(model=self._draft.model, **given, **kwargs)
+        else:
+            model = _trainable(model, peft_config, args)
+            use_cache = getattr(model.config, "use_cache", True)
+            super().__init__(model=model, **given, **kwargs)
+            model.config.use_cache = use_cache  # Trainer switches it off, and the saved draft would stay so
+            self._draft = Scorer(model, start)
         self.model_accepts_loss_kwargs = True  # `compute_loss` divides by the tokens of the whole step itself
-        self._draft = Scorer(model, start)
-        self._cache = AnswerCache(self._target, args, self.accelerator)
+        self._cached_taps = self._draft.taps if self.head and args.cache_states else ()
+        self._cache = AnswerCache(self._target, args, self.accelerator, self._cached_taps)
+        self._head_samples: list[Sample] = []
+        self.answers_per_prompt = args.answers_per_prompt or answers_within_budget(len(training), args)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
         """As `Trainer.train`, but True resumes from the last whole checkpoint, or from the start if there is none."""
         if resume_from_checkpoint is True:
             resume_from_checkpoint = last_checkpoint(Path(self.args.output_dir))
+        self._start_head()
         return super().train(resume_from_checkpoint, **kwargs)
 
     def get_train_dataloader(self) -> torch.utils.data.DataLoader:
-        args, samples = self.args, self.train_dataset
-        if args.answers == "target" or (args.answers == "given" and args.top_k):
-            samples = self._cache.complete(samples * args.answers_per_prompt, args.top_k, "Target, training prompts")
+        self._start_head()
+        args, samples = self.args, self._head_samples or self._training_samples()
         size = args.per_device_train_batch_size
         order = SimilarLengths(samples, size, args.seed, epoch=lambda: int(self.state.epoch or 0))
         loader = torch.utils.data.DataLoader(
@@ -113,25 +122,18 @@ class DraftTrainer(tf.Trainer):
     def compute_loss(
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        samples, temperature = inputs["samples"], self.args.temperature
-        if samples[0].top_tokens is not None:
-            reference = cached_reference(samples)
+        if self.head:
+            values = self._draft.losses(inputs["samples"], model, self.args, self.accelerator.autocast)
         else:
-            with frozen(self.target):
-                reference = live_reference(self._target, self._target.hidden(samples), temperature)
-        with self.accelerator.autocast():
-            hidden = self._draft.hidden(samples, model)
-            measures = [LOSSES[self.args.loss]]
-            values = compare(
-                measures, self._draft, hidden, reference, vocab_size=self._target.vocab_size, temperature=temperature
-            )
+            values = self._losses(inputs["samples"], model)
         loss: Tensor = values.mean() if num_items_in_batch is None else values.sum() / num_items_in_batch
-        return (loss, values[0]) if return_outputs else loss
+        return (loss, values) if return_outputs else loss
 
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
         """`eval_overlap` and `eval_loss`, per token of the target's answers and over the whole vocabulary."""
+        self._start_head()
         if eval_dataset is None:
             held_out = self._held_out
         else:
@@ -143,12 +145,56 @@ class DraftTrainer(tf.Trainer):
         self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        """A head is saved in the speculators layout, as is each of its checkpoints."""
+        if not self.head:
+            return super().save_model(output_dir, *args, **kwargs)
+        if not self._head_samples:
+            raise ValueError("the head has no weights to save yet: call train()")
+        if self.args.should_save:
+            atomic.make_folder(folder := Path(output_dir or self.args.output_dir))
+            atomic.write({folder / name: content for name, content in saved_files(self.head, self.target).items()})
+            if output_dir is None:
+                self.create_model_card()
+
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         if self.is_world_process_zero():
             results = f"Overlap, the chance that a drafted token is accepted: {self._overlap()}."
-            adapter = compat.base_model(self.model) is not self.model
-            card = model_card(self.model, self.target, self.args, results, adapter=adapter)
+            if self.head:
+                card = head_card(self.target, self.args, results, self.answers_per_prompt)
+            else:
+                adapter = compat.base_model(self.model) is not self.model
+                card = model_card(self.model, self.target, self.args, results, adapter=adapter)
             atomic.write({Path(self.args.output_dir, "README.md"): card.encode()})
+
+    def _start_head(self) -> None:
+        """A head's vocabulary and first weights come from the answers, so they wait until it is first used."""
+        if self.head and not self._head_samples:
+            samples = after_first_token(self._training_samples())
+            set_first_weights(self.head, self._target, samples, self.args.seed)
+            self._head_samples = samples
+
+    def _losses(self, samples: list[Sample], wrapper: Any) -> Tensor:
+        temperature, vocab_size = self.args.temperature, self._target.vocab_size
+        if samples[0].top_tokens is not None:
+            reference = cached_reference(samples)
+        else:
+            with frozen(self.target):
+                reference = live_reference(self._target, self._target.hidden(samples), temperature)
+        with self.accelerator.autocast():
+            measures, hidden = [LOSSES[self.args.loss]], self._draft.hidden(samples, wrapper)
+            logits = self._draft.logits
+            return compare(measures, logits, hidden, reference, vocab_size=vocab_size, temperature=temperature)[0]
+
+    def _training_samples(self) -> list[Sample]:
+        args, prompts, count = self.args, self.train_dataset, self.answers_per_prompt
+        if args.answers == "draft" or (args.answers == "given" and not args.top_k):
+            return prompts
+        label = "Target, training prompts"
+        if args.temperature or count == 1:
+            return self._cache.complete(prompts * count, args.top_k, label)
+        greedy = self._cache.complete(prompts, args.top_k, label)  # a prompt has only one such answer
+        return greedy + self._cache.complete(prompts * (count - 1), args.top_k, f"{label}, sampled", sampled=True)
 
     def _overlap(self) -> str:
         logged = {entry["step"]: entry["eval_overlap"] for entry in self.state.log_history if "eval_overlap" in entry}
@@ -162,7 +208,10 @@ class DraftTrainer(tf.Trainer):
         return self._answered(self.eval_dataset)
 
     def _answered(self, samples: list[Sample]) -> HeldOut:
-        answered = self._cache.complete(samples, 0, "Target, held-out prompts")
+        top_k = self.args.top_k if self._cached_taps else 0  # states are cached along with probabilities
+        answered = self._cache.complete(samples, top_k, "Target, held-out prompts")
+        if self.head:
+            answered = after_first_token(answered)
         return HeldOut(answered, self._target, self.args, self.accelerator)
 
 
@@ -181,22 +230,37 @@ def _as_batch(samples: list[Sample]) -> dict[str, list[Sample]]:
     return {"samples": samples}  # each model pads for itself
 
 
-def _check(model: Any, target: Any, args: Any, kwargs: dict[str, Any]) -> None:
+def _check(model: Any, target: Any, args: Any, peft_config: Any, kwargs: dict[str, Any]) -> None:
     if not isinstance(args, DraftTrainingArguments):
         raise TypeError(f"args must be DraftTrainingArguments, not {type(args).__name__}")
-    for name, value in (("model", model), ("target", target)):
-        if not isinstance(compat.base_model(value), tf.GenerationMixin):
-            raise TypeError(f"{name} must be a loaded transformers model that can generate, not {type(value).__name__}")
+    _require_generator("target", target)
     if unused := kwargs.keys() & {"data_collator", "compute_loss_func", "compute_metrics", "model_init"}:
         raise TypeError(f"DraftTrainer has no use for {', '.join(sorted(unused))}")
+    if args.fsdp or args.deepspeed:
+        raise ValueError("a draft is trained whole in each process: FSDP and DeepSpeed are not supported")
+    if not isinstance(args, HeadTrainingArguments):
+        _check_draft(model, target)
+    elif model is not None or peft_config is not None:
+        raise TypeError("HeadTrainingArguments trains a new head, and all of it: leave out model and peft_config")
+    elif target.config.is_encoder_decoder:
+        raise ValueError(f"a head needs a decoder-only target, which {type(compat.base_model(target)).__name__} is not")
+
+
+def _check_draft(model: Any, target: Any) -> None:
+    if model is None:
+        raise TypeError("pass a draft as model, or HeadTrainingArguments as args to train a new head")
+    _require_generator("model", model)
     if model.config.is_encoder_decoder != target.config.is_encoder_decoder:
         raise ValueError("the draft and the target must both be decoder-only, or both encoder-decoder")
     if set(model.parameters()) & set(target.parameters()):
         raise ValueError("the draft shares weights with the target, which training would change: pass a copy")
     if any(weight.is_meta for weight in model.parameters()):
         raise ValueError("the draft is offloaded, and cannot be trained so: load it on one device")
-    if args.fsdp or args.deepspeed:
-        raise ValueError("a draft is trained whole in each process: FSDP and DeepSpeed are not supported")
+
+
+def _require_generator(name: str, value: Any) -> None:
+    if not isinstance(compat.base_model(value), tf.GenerationMixin):
+        raise TypeError(f"{name} must be a loaded transformers model that can generate, not {type(value).__name__}")
 
 
 def _trainable(model: Any, peft_config: Any, args: DraftTrainingArguments) -> Any:

@@ -16,6 +16,7 @@ from tests.disks import full_disk
 from tests.distill import helpers
 
 QUICK = ["--max-new-tokens", "8", "--epochs", "2", "--learning-rate", "3e-3", "--timed-prompts", "1"]
+QUICK += ["--answers-per-prompt", "1"]
 
 
 @pytest.fixture(autouse=True)
@@ -183,6 +184,8 @@ def test_the_same_command_resumes_and_another_is_refused(tmp_path, monkeypatch, 
         ("--keep-adapter", "--keep-adapter needs --lora-rank"),
         ("--chat-template-kwargs [1]", "expected a JSON object"),
         ('--chat-template-kwargs {"tokenize":true}', "cannot set tokenize"),
+        ("--head", "--draft is for drafts, and --head trains a new head"),
+        ("--unroll-steps 2", "--unroll-steps needs --head"),
         ("--epochs 0", "expected an integer > 0"),
     ],
 )

@@ -6,7 +6,7 @@ import random
 import torch
 import transformers as tf
 
-from hf_specsample.distill import DraftTrainer, DraftTrainingArguments
+from hf_specsample.distill import DraftTrainer, DraftTrainingArguments, HeadTrainingArguments
 from tests import toys
 
 
@@ -29,15 +29,21 @@ def t5():
 
 def trainer(folder, target, draft, data=None, *, chat=False, held_out=None, extra=None, **settings):
     defaults = dict(max_new_tokens=8, num_train_epochs=2, learning_rate=3e-3, top_k=16, disable_tqdm=True)
+    kind = HeadTrainingArguments if draft is None else DraftTrainingArguments
     return DraftTrainer(
         model=draft,
         target=target,
-        args=DraftTrainingArguments(output_dir=str(folder), use_cpu=True, **defaults | settings),
+        args=kind(output_dir=str(folder), use_cpu=True, **defaults | settings),
         train_dataset=texts() if data is None else data,
         eval_dataset=held_out,
         processing_class=toys.tokenizer(chat),
         **extra or {},
     )
+
+
+def head_trainer(folder, target, data=None, **settings):
+    defaults = dict(answers_per_prompt=1, draft_vocab_size=80, bf16=False, save_strategy="epoch")
+    return trainer(folder, target, None, data, **defaults | settings)
 
 
 def saved_pair(folder, kind="llama", dtype=torch.float32, count=48):

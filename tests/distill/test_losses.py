@@ -78,7 +78,7 @@ def test_chunks_equal_the_dense_form_in_value_and_gradient(kind, settings, name,
         reference = scoring.live_reference(teacher, teacher.hidden(SAMPLES).detach(), 0.7)
     hidden = student.hidden(SAMPLES)
     (values,) = scoring.compare(
-        [losses.LOSSES[name]], student, hidden, reference, vocab_size=toys.VOCAB, temperature=0.7
+        [losses.LOSSES[name]], student.logits, hidden, reference, vocab_size=toys.VOCAB, temperature=0.7
     )
 
     torch.testing.assert_close(values, expected, atol=1e-4, rtol=1e-4)
@@ -95,6 +95,6 @@ def test_logits_of_one_chunk_at_most_are_computed_or_kept(monkeypatch):
     reference = scoring.live_reference(teacher, teacher.hidden(SAMPLES).detach(), 1.0)
     hidden = student.hidden(SAMPLES)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.shape) or x, lambda x: x):
-        scoring.compare([losses.forward_kl], student, hidden, reference, vocab_size=toys.VOCAB, temperature=1.0)
+        scoring.compare([losses.forward_kl], student.logits, hidden, reference, vocab_size=toys.VOCAB, temperature=1.0)
     assert max(computed) == 4
     assert {shape[0] for shape in kept if shape[1:] == (toys.VOCAB,)} == {2, 32}  # the last chunk, and the weight

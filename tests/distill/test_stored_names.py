@@ -16,9 +16,10 @@ def test_the_names_are_those_of_the_first_release(tmp_path, monkeypatch):
     callbacks = [helpers.KillAt(1)]
     monkeypatch.setattr(job, "DraftTrainer", lambda *args, **kwargs: DraftTrainer(*args, **kwargs, callbacks=callbacks))
     flags = ["--target", target, "--draft", draft, "--data", prompts, "--max-new-tokens", "4"]
+    flags += ["--answers-per-prompt", "1"]  # its default
     with pytest.raises(helpers.Killed):
         main(["distill", *flags, "--output", str(tmp_path / "out")])
     run = json.loads((tmp_path / "out/_training/run.json").read_text())
     answers = [path.name for path in (tmp_path / "out/_answers").iterdir()]
-    assert run == {"version": 1, "key": "2d881627a2c4d758deb3b0316e5e7c4fcff5da198943d0cd6fc1fb341c83ad3f"}
+    assert (run["version"], run["key"]) == (1, "2d881627a2c4d758deb3b0316e5e7c4fcff5da198943d0cd6fc1fb341c83ad3f")
     assert answers == ["534b47588cae28f07abdb098584b281d.safetensors"]

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from hf_specsample.checkpoints.named import named_draft
+from hf_specsample.cli.main import main
 
+from ..distill import helpers
 from ..oracle import plain
 from ..toys import prompts
 from . import toys
@@ -95,6 +97,15 @@ def test_it_loads_a_head_that_we_saved_and_gives_the_same_logits(speculators, tm
 
     model.save_pretrained(tmp_path / "theirs")
     assert_same_guesses(model, target, named_draft(str(tmp_path / "theirs"), target), steps_of(variant))
+
+
+def test_it_loads_a_head_that_we_trained_and_gives_the_same_logits(speculators, tmp_path):
+    target, out = toys.llama(num_hidden_layers=8), str(tmp_path / "head")
+    folder, _, data = helpers.saved_pair(tmp_path, count=16)
+    target.save_pretrained(folder)
+    flags = ["--max-new-tokens", "8", "--answers-per-prompt", "2", "--draft-vocab-size", "64", "--timed-prompts", "0"]
+    assert main(["distill", "--head", "--target", folder, "--data", data, "--output", out, *flags]) == 0
+    assert_same_guesses(their_model(speculators, out), target, named_draft(out, target))
 
 
 def test_its_converter_reads_the_original_layout_and_the_default_taps_as_we_do(speculators, tmp_path):
