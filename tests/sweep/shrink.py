@@ -59,6 +59,7 @@ REQUIRED = {
     "bamba": dict(attn_layer_indices=[1, 3]),
     "dots1": dict(n_routed_experts=4, num_experts_per_tok=2, n_shared_experts=1),
     "deepseek_v2": dict(num_experts_per_tok=2),
+    "gpt_neo": dict(attention_types=[[["global", "local"], LAYERS // 2]]),
     "granitemoehybrid": dict(layer_types=["linear_attention", "full_attention"] * 2),
     "lfm2_moe": dict(layer_types=["conv", "full_attention"] * 2),
     "reformer": dict(axial_pos_embds=False, attn_layers=["local"] * 2),
