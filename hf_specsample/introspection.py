@@ -1,11 +1,12 @@
 """Looking into users' Python objects, such as hooks, without running them."""
 
+import contextlib
 import copy
 import dis
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -34,6 +35,29 @@ def summary(value: Any) -> Any:
 def is_blind(hook: Any) -> bool:
     """Whether it never reads its arguments, as counters and timers do not."""
     return isinstance(hook, types.FunctionType) and not _reads_arguments(hook.__code__)
+
+
+@contextlib.contextmanager
+def counts_kept(hooks: list[Any], modules: list[nn.Module]) -> Iterator[Callable[[int], bool]]:
+    """Integers of `hooks` and `modules` that grow in the block are counts of passes, and are put back after it.
+
+    Yields a function that sets them some way ahead of where they began, and says whether there are any.
+    """
+    began = {(id(holder), key): value for holder, key, value in _integers(hooks, modules)}
+    counts: dict[tuple[int, Any], Any] = {}
+
+    def set_ahead(steps: int) -> bool:
+        for holder, key, value in _integers(hooks, modules):
+            if value > began.get((id(holder), key), value):
+                counts[id(holder), key] = holder
+        for place, holder in counts.items():
+            _store(holder, place[1], began[place] + steps)
+        return bool(counts)
+
+    try:
+        yield set_ahead
+    finally:
+        set_ahead(0)
 
 
 def state_saved(hooks: Iterable[Any]) -> Callable[[], None]:
@@ -98,6 +122,24 @@ def _globals(hook: Any) -> dict[str, Any]:
     if not _is_users_function(function := _function(hook)):
         return {}
     return {name: function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__}
+
+
+def _integers(hooks: Iterable[Any], modules: Iterable[nn.Module]) -> list[tuple[Any, Any, int]]:
+    """Each with the dict, list or cell that holds it, and its key there."""
+    parts = [part for hook in hooks for part in _parts(hook)]
+    holders = [_contents(value) for part in parts for value in _held_by(part)] + list(map(vars, modules))
+    holders += [_function(part).__globals__ for part in parts if _globals(part)]
+    found = [(cell, None, cell.cell_contents) for part in parts for cell in _cells(part)]
+    found += [(holder, *item) for holder in holders if isinstance(holder, dict) for item in list(holder.items())]
+    found += [(holder, 0, holder[0]) for holder in holders if isinstance(holder, list) and len(holder) == 1]
+    return [(holder, key, value) for holder, key, value in found if type(value) is int]
+
+
+def _store(holder: Any, key: Any, value: int) -> None:
+    if isinstance(holder, types.CellType):
+        holder.cell_contents = value
+    else:
+        holder[key] = value
 
 
 def _cells(function: Any) -> list[types.CellType]:

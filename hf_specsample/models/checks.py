@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ import transformers as tf
 from torch import Tensor
 
 from .. import compat
-from ..introspection import state_saved, summary
+from ..introspection import counts_kept, state_saved, summary
 from ..memory import lock, memory_of
 from ..notices import survived
 from ..sampling.distance import distance
@@ -27,6 +27,7 @@ _HOOK_ALLOWANCE = 3  # times the distance that the model shows without its hooks
 
 _PROMPT, _STEPS, _JUNK = 4, 2, 2  # columns of the made-up text
 _LENGTH = _PROMPT + _STEPS + _JUNK
+_MANY_PASSES = 100_003  # a prime, so that a hook which acts in every nth pass is out of step too
 _TOKENS = 53  # the made-up ids stay below this, as special tokens are mostly last
 _MOST_FINDINGS = 64
 
@@ -45,8 +46,9 @@ def why_not_exact(target: Target, rows: int) -> str | None:
         return findings[state, call]
     restore_hooks = state_saved(attachments(model))
     try:
-        with _module_state_kept(model), compat.uncompiled(model):
-            finding = obstacles.in_model(model) or _self_check(target, rows)
+        counts = counts_kept(attachments(model), list(model.modules()))
+        with _module_state_kept(model), compat.uncompiled(model), counts as set_ahead:
+            finding = obstacles.in_model(model) or _self_check(target, rows) or _counting(target, rows, set_ahead)
     except Exception as error:  # not remembered: the cause may pass, as a lack of memory does
         restore_hooks()
         return survived("scoring several tokens in one pass of the target", error)
@@ -82,11 +84,29 @@ def _self_check(call: Target, rows: int) -> str | None:
     return None
 
 
-def _distances(model: tf.PreTrainedModel, call: Target, rows: int) -> tuple[float, float, float]:
-    """How far logits move: in a wide pass, when only later tokens of that pass change, and after a rewind."""
+def _counting(call: Target, rows: int, set_ahead: Callable[[int], bool]) -> str | None:
+    """A hook that acts in its first ten passes does so all through the check, and a round is one pass."""
+    logits = []
+    ids, _ = _made_up(call.model, rows)
+    for passes in (0, _MANY_PASSES):
+        if not set_ahead(passes):
+            return None
+        logits.append(_after_prompt(call.model, call, ids[:, :_PROMPT]).score(ids).logits.float())
+    if distance(*logits) > _SAME_SUMS:
+        return "a hook or module of the target acts by its count of passes"
+    return None
+
+
+def _made_up(model: tf.PreTrainedModel, rows: int) -> tuple[Tensor, int]:
+    """A text, and the bound on its ids."""
     vocab = min(model.config.get_text_config(decoder=True).vocab_size, _TOKENS)
     ids = torch.arange(rows * _LENGTH, device=compat.input_device(model)).view(rows, -1)
-    ids = (7 * ids + 11) % vocab
+    return (7 * ids + 11) % vocab, vocab
+
+
+def _distances(model: tf.PreTrainedModel, call: Target, rows: int) -> tuple[float, float, float]:
+    """How far logits move: in a wide pass, when only later tokens of that pass change, and after a rewind."""
+    ids, vocab = _made_up(model, rows)
     text, junk = ids.split([_PROMPT + _STEPS, _JUNK], 1)
 
     plain = _after_prompt(model, call, text[:, :_PROMPT])

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 from unittest import mock
 
 import pytest
@@ -148,6 +149,55 @@ def test_a_hook_with_a_switch_is_judged_in_each_position():
         assert_same(target, draft, fallback=INEXACT if steering["on"] else None, **CALL)
 
 
+def counting_closure(model, acts):
+    count = 0
+
+    def steer(module, inputs, states):
+        nonlocal count
+        count += 1
+        return -states if acts(count) else states
+
+    model.model.norm.register_forward_hook(steer)
+
+
+def counting_object(model, acts):
+    counter = types.SimpleNamespace(count=0)
+
+    def steer(module, inputs, states):
+        counter.count += 1
+        return -states if acts(counter.count) else states
+
+    model.model.norm.register_forward_hook(steer)
+
+
+class Counting(nn.Module):
+    def __init__(self, inner, acts):
+        super().__init__()
+        self.inner, self.acts, self.count = inner, acts, 0
+
+    def forward(self, states):
+        self.count += 1
+        return self.inner(-states if self.acts(self.count) else states)
+
+
+def counting_module(model, acts):
+    model.model.norm = Counting(model.model.norm, acts)
+
+
+@pytest.mark.parametrize("attach", [counting_closure, counting_object, counting_module])
+@pytest.mark.parametrize(
+    ("acts", "fallback"),
+    [(lambda count: count <= 15, "count of passes"), (lambda count: count > 15, "count of passes"), (bool, None)],
+    ids=["at first", "later", "always"],
+)
+def test_steering_that_goes_by_a_count_of_passes_decodes_plainly(attach, acts, fallback):
+    (ours, draft), theirs = toys.pair(noise=0), toys.causal_lm()
+    attach(ours, acts)
+    attach(theirs, acts)
+    call = dict(max_new_tokens=24, **toys.prompts(), **SAMPLED)
+    assert torch.equal(speculative(ours, draft, fallback=fallback, **call), plain(theirs, **call))
+
+
 def test_one_hook_in_place_of_another_is_judged_anew():
     target, draft = toys.pair(noise=0)
     for _ in range(2):
@@ -200,6 +250,13 @@ def test_the_check_is_of_the_kind_of_call_that_is_made(goes_wrong, sound, unsoun
     assert_same(target, draft, **CALL | sound)
     assert_same(target, draft, fallback=INEXACT, **CALL | unsound)
     assert_same(target, draft, **CALL | sound)
+
+
+def test_a_cache_of_the_callers_own_class_decodes_plainly():
+    class Own(tf.DynamicCache):
+        pass
+
+    assert_same(*toys.pair(), fallback="Own cannot be checked", fresh=lambda: {CACHE: Own()}, **CALL)
 
 
 @pytest.mark.parametrize("sizes", [{}, toys.WIDE], ids=["modules", "kernels"])
