@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import operator
 import sys
 import types
 import weakref
@@ -35,6 +36,8 @@ REWINDS_RECURRENT_STATE = "kwargs" in inspect.signature(tf.Cache.activate_past_r
 # Models whose wide passes go wrong in ways that a short self-check cannot see.
 SLIDE_BY_CACHE = {"moshi"}
 PLACE_WINDOW_BY_PASS = {"gpt_neo"}
+NORM_EACH_HEAD = {"qwen3"}  # its queries and keys, in an EAGLE-3 layer
+DROP_A_RULE_FOR_A_DRAFT = {"whisper"}  # `begin_suppress_tokens`
 # Their own `generate` prepares inputs and hands its keyword arguments on to the standard one.
 FORWARDERS = {"whisper", "blip_2", "instructblip", "instructblipvideo", "granite_speech", "granite_speech_plus"}
 
@@ -267,7 +270,7 @@ def sharing_group(model: tf.PreTrainedModel) -> "torch.distributed.ProcessGroup 
 def input_device(model: tf.PreTrainedModel) -> torch.device:
     """Where the model computes first. Offloaded weights report "meta", so accelerate's hook is asked."""
     for module in model.modules():
-        if (device := getattr(getattr(module, "_hf_hook", None), "execution_device", None)) is not None:
+        if (device := execution_device(module)) is not None:
             return torch.device(device)
     return model.device
 
@@ -684,6 +687,28 @@ LLAMA_FAMILY = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3
 MATRIX_LAYERS = (torch.nn.Linear, Conv1D)
 # accelerate's hook takes a module's `forward`, brings the weights in, and calls this.
 OFFLOADED_FORWARD = "_old_forward"
+
+
+# A module's own, without the time that `nn.Module.__getattr__` takes.
+weights_by_name = operator.attrgetter("_parameters")
+children_by_name = operator.attrgetter("_modules")
+TORCH_LIBRARY = torch._C.__file__
+
+
+def execution_device(module: torch.nn.Module) -> Any:
+    """Where accelerate runs `module`; None if it has no say."""
+    return getattr(getattr(module, "_hf_hook", None), "execution_device", None)
+
+
+def wiring(modules: list[torch.nn.Module]) -> list[Any]:
+    """It changes when a hook, a part or a weight of `modules` is added, removed or replaced. It is read every pass."""
+    state: list[Any] = []
+    for module in modules:
+        own = vars(module)
+        state += own.get("forward"), own.get("_compiled_call_impl"), *own["_modules"].values()
+        state += *own["_forward_hooks"], *own["_forward_pre_hooks"]
+        state += [weight.data_ptr() for weight in own["_parameters"].values() if type(weight) is torch.nn.Parameter]
+    return state
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

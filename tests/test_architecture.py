@@ -1,7 +1,10 @@
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
+
+import transformers
 
 import hf_specsample
 
@@ -48,3 +51,35 @@ assert state() == before
 assert not {"numba", "peft", "datasets", "matplotlib", "gradio"} & (set(sys.modules) - loaded)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def names_used(tree):
+    """As an attribute, through a string or in an import."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            yield node.attr
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.isidentifier():
+            yield node.value
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from [*node.module.split("."), *(alias.name for alias in node.names)]
+
+
+def own_names(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            yield getattr(node, "attr", None) or getattr(node, "id", None)
+
+
+def test_private_upstream_names_and_models_by_name_are_in_compat_alone():
+    trees = {path: ast.parse(path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py")}
+    del trees[PACKAGE / "compat.py"]
+    ours = {name for tree in trees.values() for name in own_names(tree)}
+    ours |= {"_replace", "_asdict", "_fields", "_answers", "_training", "_proj"}  # named tuples', folders, a suffix
+    models, found = set(transformers.CONFIG_MAPPING) - {"bit"}, set()
+    for path, tree in trees.items():
+        names = {name for name in names_used(tree) if re.fullmatch(r"_[A-Za-z]\w*", name)} - ours
+        names |= {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)} & models
+        found |= {f"{path.relative_to(PACKAGE)}: {name}" for name in names}
+    assert not found

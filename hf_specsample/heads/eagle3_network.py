@@ -145,7 +145,7 @@ class Layer(nn.Module):
                 o_proj=nn.Linear(config.num_attention_heads * self.size, hidden, bias),
             )
         )
-        if config.model_type == "qwen3":
+        if config.model_type in compat.NORM_EACH_HEAD:
             self.self_attn.update(dict(q_norm=Norm(self.size, epsilon), k_norm=Norm(self.size, epsilon)))
         bias = getattr(config, "mlp_bias", False)
         self.mlp = nn.ModuleDict(

@@ -8,6 +8,7 @@ from typing import Any
 import transformers as tf
 from transformers.generation.logits_process import WhisperNoSpeechDetection
 
+from .. import compat
 from ..plugin.dispatch import dispatch
 
 # `generate` gives these to the Hub loader, and then hands them on although no model accepts them.
@@ -30,7 +31,7 @@ def hub_generate(*args: Any, model: tf.PreTrainedModel, **kwargs: Any) -> Any:
     config = kwargs.get("speculative_config")
     if dataclasses.is_dataclass(config) and not isinstance(config, type):
         kwargs["speculative_config"] = dataclasses.asdict(config)  # its class belongs to an installed copy
-    if inside and model.config.model_type == "whisper" and kwargs["assistant_model"] is not None:
+    if inside and model.config.model_type in compat.DROP_A_RULE_FOR_A_DRAFT and kwargs["assistant_model"] is not None:
         kwargs["logits_processor"] = _with_first_token_rule(model, kwargs)
     return dispatch(model, stock, args, kwargs)
 

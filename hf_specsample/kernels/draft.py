@@ -61,7 +61,7 @@ def runs_users_code(module: nn.Module) -> bool:
 def fingerprint(model: nn.Module) -> Hashable:
     """Changes with the weights or adapters. Writes through `.data` leave no version, so some values are read too."""
     weights = list(model.parameters())
-    versions = tuple((id(weight), 0 if weight.is_inference() else weight._version) for weight in weights)
+    versions = tuple((id(weight), compat.version_of(weight)) for weight in weights)
     plain = [weight.reshape(-1) for weight in weights if type(weight) is nn.Parameter]  # not the quantised ones
     samples = torch.cat([values[:: len(values) // _SAMPLES + 1] for values in plain]).float().numpy().tobytes()
     modules = list(model.modules())

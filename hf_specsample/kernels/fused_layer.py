@@ -32,7 +32,7 @@ class FusedLayer:
     def __init__(self, model: nn.Module, dtype: torch.dtype, growth: Growth, ahead: RunAhead) -> None:
         self.follower: tuple[nn.Module, FusedLayer] | None = None  # the model's next layer, and its fast path
         self._dtype, self._growth, self._ahead = dtype, growth, ahead
-        self._verdicts: dict[Any, bool] = memory_of(model).kernels.setdefault("layers", {})
+        self._findings: dict[Any, bool] = memory_of(model).kernels.setdefault("layers", {})
         self._parts: list[nn.Module] = []
         self._seen: list[Any] | None = None
         self._stack: Stack | None = None
@@ -62,11 +62,11 @@ class FusedLayer:
             step, follower = following, path.follower
 
     def _step(self, layer: Any, inputs: Tensor, kwargs: dict[str, Any]) -> Step | None:
-        if self._seen != _state(self._parts):
+        if self._seen != compat.wiring(self._parts):
             self._parts = list(layer.modules())
-            self._seen = _state(self._parts)
+            self._seen = compat.wiring(self._parts)
             self._stack = attempt(lambda: self._checked_stack(layer))
-        attention, stack = layer._modules["self_attn"], self._stack
+        attention, stack = compat.children_by_name(layer)["self_attn"], self._stack
         if stack is None or not is_sdpa(attention) or (attention.training and attention.attention_dropout):
             return None
         cached = growing_layer(kwargs[compat.CACHE_KEYWORD], attention.layer_idx)
@@ -99,9 +99,9 @@ class FusedLayer:
         except Unsuitable:
             return None
         kind = (type(layer), self._dtype, getattr(layer.self_attn, "use_rope", True))
-        if kind not in self._verdicts and is_sdpa(layer.self_attn):
-            self._verdicts[kind] = _agrees(stack, layer)
-        return stack if self._verdicts.get(kind) else None
+        if kind not in self._findings and is_sdpa(layer.self_attn):
+            self._findings[kind] = _agrees(stack, layer)
+        return stack if self._findings.get(kind) else None
 
 
 def _fits(stack: Stack, inputs: Tensor, turns: Sequence[Tensor]) -> bool:
@@ -119,16 +119,6 @@ def _is_plain_call(kwargs: dict[str, Any]) -> bool:
     if not is_inference() or compat.has_global_hooks():
         return False
     return all(name in _KNOWN_ARGUMENTS or value is None or value is False for name, value in kwargs.items())
-
-
-def _state(parts: list[nn.Module]) -> list[Any]:
-    state: list[Any] = []
-    for part in parts:
-        own = vars(part)
-        state += own.get("forward"), own.get("_compiled_call_impl"), *own["_modules"].values()
-        state += *own["_forward_hooks"], *own["_forward_pre_hooks"]
-        state += [weight.data_ptr() for weight in own["_parameters"].values() if type(weight) is nn.Parameter]
-    return state
 
 
 def _is_patched(part: nn.Module) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .. import compat
 from . import threads
 from .tensors import NUMBERS, address, is_dense, is_inference, is_long_prompt, is_plain, leaves_to_torch
 from .workers import emitter, jobs
@@ -103,7 +104,8 @@ class FastProduct:
             worker_for(self._dtype, is_prompt=True)
 
     def __call__(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-        matrix = Matrix(layer._parameters.get("weight"), layer._parameters.get("bias"), None, self._transposed)
+        own = compat.weights_by_name(layer)
+        matrix = Matrix(own.get("weight"), own.get("bias"), None, self._transposed)
         if len(args) != 1 or kwargs or not is_inference() or not self._takes(args[0], matrix):
             return None
         tokens = args[0].shape[-2] if args[0].ndim > 1 else 1

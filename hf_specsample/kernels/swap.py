@@ -79,9 +79,9 @@ def _eager_modules(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def is_large_matrix(module: nn.Module) -> bool:
-    if type(module) not in compat.MATRIX_LAYERS or (weight := module._parameters.get("weight")) is None:
+    if type(module) not in compat.MATRIX_LAYERS or (weight := compat.weights_by_name(module).get("weight")) is None:
         return False
-    device = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
+    device = compat.execution_device(module)
     on_cpu = weight.is_cpu or (weight.is_meta and str(device) in ("cpu", "None"))  # offloaded weights wait on "meta"
     return on_cpu and weight.numel() >= _SMALLEST
 

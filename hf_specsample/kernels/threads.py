@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .. import compat
 from .workers import jobs
 from .workers.team import helping_worker
 
@@ -68,7 +69,7 @@ def _openmp() -> Any:
     """`GOMP_parallel` as torch finds it: in a preloaded library first. Its OpenMP on Windows has none."""
     if os.name != "posix":
         return None
-    for library in (None, torch._C.__file__):
+    for library in (None, compat.TORCH_LIBRARY):
         if parallel := getattr(ctypes.CDLL(library), "GOMP_parallel", None):
             parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
             parallel.restype = None
