@@ -35,7 +35,9 @@ class HeadCheckpoint:
 
     def load(self, *, device_map: dict[str, Any], dtype: torch.dtype | str) -> torch.nn.Module:
         if self.layouts is not None:
-            return self.layouts.load(self.saved, None if dtype == "auto" else dtype).to(device_map[""])
+            head = self.layouts.load(self.saved, None if dtype == "auto" else dtype).to(device_map[""])
+            head.name_or_path = self.name
+            return head
         kind = compat.head_class(compat.GEMMA_ASSISTANTS[self.saved.config["model_type"]])
         head, report = kind.from_pretrained(self.name, device_map=device_map, dtype=dtype, output_loading_info=True)
         if missing := report["missing_keys"]:
@@ -78,18 +80,26 @@ def _as_head(saved: Saved) -> HeadCheckpoint | None:
         return HeadCheckpoint(saved.name, saved, None)
     is_declared = any(sign in config for sign in _SIGNS) or config.get("model_type") == compat.DFLASH_TYPE
     is_named = any(_HEAD_CLASS.search(kind) for kind in config.get("architectures") or ())
-    # To see the tensors of a Hub repository is to download them, which an ordinary draft may yet be spared.
-    if not (is_declared or is_named or os.path.isdir(saved.name)) and any(map(saved.path, TOKENIZER_FILES)):
+    if not (is_declared or is_named) and not _has_fc(saved):
         return None
     if eagle3_layouts.is_eagle3(saved):
         return HeadCheckpoint(saved.name, saved, eagle3_layouts)
     if dflash_layouts.is_dflash(saved):
         return HeadCheckpoint(saved.name, saved, dflash_layouts)
-    if not (is_declared or is_named or "fc.weight" in saved.shapes):
-        return None
     if not saved.shapes:
         raise OSError(f"the head {saved.name!r} lacks weights: it has no model.safetensors or pytorch_model.bin")
     raise ValueError(
         f"the head {saved.name!r} has an unknown layout, or lacks weights: EAGLE-3 and DFlash heads have fc.weight "
         f"and a hidden_norm.weight, and this has {listed(saved.shapes)}. EAGLE-1, EAGLE-2 and Medusa are not supported"
     )
+
+
+def _has_fc(saved: Saved) -> bool:
+    """The sign of a head whose config does not say that it is one."""
+    # To see the tensors of a Hub repository is to download them. One with a tokenizer is spared that for now.
+    if not os.path.isdir(saved.name) and any(map(saved.path, TOKENIZER_FILES)):
+        return False
+    try:
+        return "fc.weight" in saved.shapes
+    except OSError:  # transformers may yet read them, or will say why not
+        return False

@@ -12,7 +12,7 @@ from ..drafters.draft import Draft
 from ..models import caches
 from ..sampling.vocabulary import embeddable
 from .base import COLUMNS_AT_ONCE, Guesses, HeadDrafter
-from .eagle3_network import Eagle3Head, attention, default_taps
+from .eagle3_network import Eagle3Head, default_taps
 from .rounded import rounded_head
 from .tapping import BEFORE_THE_NORM, lent, raw_embeddings, require_fit
 
@@ -23,9 +23,10 @@ class Eagle3Steps:
     """A head with what it borrows from a target."""
 
     def __init__(self, head: Eagle3Head, target: tf.PreTrainedModel, *, fuse: bool = False) -> None:
-        """With `fuse`, a head on a CPU runs on the kernels, over an int8 copy of its matrices."""
-        self.head, self._attend = (fuse and rounded_head(head)) or (head, attention)
+        """With `fuse`, a head on a CPU runs on the kernels, over an int8 copy. Its cache must then be dynamic."""
+        self.head: Any = (fuse and rounded_head(head)) or head
         self._embedding = head.embed_tokens or target.get_input_embeddings()
+        self._embedding_rows = self._embedding.weight.shape[0]
         self._output = target.get_output_embeddings()
         self._target_ids = None if head.d2t is None else head.target_ids()
 
@@ -43,15 +44,15 @@ class Eagle3Steps:
         Returns the last pair's logits in the target's vocabulary, [batch, vocab], and its state, [batch, 1, hidden].
         """
         head = self.head
-        embeddings = raw_embeddings(self._embedding, embeddable(ids, len(self._embedding.weight))).to(states)
-        normed, carried = head(embeddings, states, positions, mask, cache, self._attend)
+        embeddings = raw_embeddings(self._embedding, embeddable(ids, self._embedding_rows)).to(states)
+        normed, carried = head(embeddings, states, positions, mask, cache)
         if head.lm_head is None:
             logits = lent(self._output, normed[:, 0]).to(states.device)
             logits = logits if self._target_ids is None else logits[:, self._target_ids]
         else:
             logits = head.lm_head(normed[:, 0])
         if self._target_ids is not None:
-            everything = logits.new_full((len(logits), head.config.vocab_size), -torch.inf)
+            everything = logits.new_full((logits.shape[0], head.config.vocab_size), -torch.inf)
             logits = everything.index_copy_(1, self._target_ids, logits)
         return logits, carried
 

@@ -4,7 +4,6 @@ It pairs the target's states at column t with the token at t + 1, and predicts t
 Its modules have the names of the speculators layout.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -99,13 +98,7 @@ class Eagle3Head(nn.Module):
         return normed, normed if self.settings.norm_output else states
 
     def forward(
-        self,
-        embeddings: Tensor,
-        states: Tensor,
-        positions: Tensor,
-        mask: Tensor | None,
-        cache: tf.Cache,
-        attend: Callable[..., Tensor] | None = None,
+        self, embeddings: Tensor, states: Tensor, positions: Tensor, mask: Tensor | None, cache: tf.Cache
     ) -> tuple[Tensor, Tensor]:
         """Read n pairs into `cache`, and `finish` the last. Nothing is read back from the device.
 
@@ -118,7 +111,7 @@ class Eagle3Head(nn.Module):
             if index == len(self.layers) - 1:  # of the earlier columns, only the keys and values are ever read
                 states, queries = states[:, -1:], queries[:, :, -1:]
             seen = _seen(mask, queries, keys, layer.window)
-            states = layer.close(states, (attend or attention)(queries, keys, values, seen))
+            states = layer.close(states, attention(queries, keys, values, seen))
         return self.finish(states)
 
 
@@ -184,10 +177,11 @@ class Norm(nn.Module):
     def __init__(self, size: int, epsilon: float) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(size))
-        self.epsilon = epsilon
+        self.variance_epsilon = epsilon
 
     def forward(self, states: Tensor) -> Tensor:
-        return self.weight * torch.rms_norm(states.float(), states.shape[-1:], None, self.epsilon).to(states.dtype)
+        unit = torch.rms_norm(states.float(), states.shape[-1:], None, self.variance_epsilon)
+        return self.weight * unit.to(states.dtype)
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, seen: Tensor | None) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from . import threads
 from .attention import Sight
 from .linear import STORAGE, Matrix, stored_shape, worker_for
-from .tensors import NUMBERS, is_dense, view
+from .tensors import NUMBERS, address, is_dense, view
 from .workers import jobs
 from .workers.attention import attention_worker
 from .workers.llama import HEAD_UNIT, pass_worker, token_worker
@@ -61,7 +61,7 @@ class Stack:
         layers: Sequence[Any],
         dtype: torch.dtype,
         matrix_of: Callable[[nn.Module], Matrix],
-        window_of: Callable[[nn.Module], int] = lambda attention: 0,
+        window_of: Callable[[Any], int] = lambda attention: 0,
     ) -> None:
         """`dtype` is that of the activations. `matrix_of` gives a projection's weights, as they are or rounded."""
         attention, mlp = layers[0].self_attn, layers[0].mlp
@@ -96,9 +96,19 @@ class Stack:
         return self.prepare(inputs, turns, caches, sight, is_prompt=is_prompt).run()
 
     def prepare(
-        self, inputs: Tensor, turns: Sequence[Tensor], caches: np.ndarray, sight: Sight, *, is_prompt: bool
+        self,
+        inputs: Tensor,
+        turns: Sequence[Tensor],
+        caches: np.ndarray,
+        sight: Sight,
+        *,
+        is_prompt: bool,
+        embeddings: Tensor | None = None,
     ) -> Pass:
-        """As `run`, but nothing is read yet. The caller keeps `turns` and the mask alive."""
+        """As `run`, but nothing is read yet. The caller keeps `turns`, the mask and `embeddings` alive.
+
+        A layer with an `embedding_norm` needs `embeddings`, which are shaped as `inputs` are.
+        """
         batch, tokens, _ = inputs.shape
         states = torch.empty_like(inputs)
         job = np.frombuffer(bytearray(self._job.tobytes()), jobs.PASS)  # `copy` is slow: it goes field by field
@@ -109,6 +119,7 @@ class Stack:
             batch=batch,
             tokens=tokens,
             inputs=inputs.data_ptr(),
+            embeddings=address(embeddings),
             states=states.data_ptr(),
             cosines=view(turns[0].unsqueeze(1)),
             sines=view(turns[1].unsqueeze(1)),
@@ -119,10 +130,12 @@ class Stack:
     def _layer(self, layer: Any, matrix_of: Callable[..., Matrix], window_of: Callable[..., int]) -> np.ndarray:
         attention, mlp = layer.self_attn, layer.mlp
         hidden, inner, queries, keys = self.hidden, self._inner, self.heads * self.size, self.kv_heads * self.size
+        embedding_norm = getattr(layer, "embedding_norm", None)
+        read = hidden if embedding_norm is None else 2 * hidden
         projections = [
-            (attention.q_proj, queries, hidden),
-            (attention.k_proj, keys, hidden),
-            (attention.v_proj, keys, hidden),
+            (attention.q_proj, queries, read),
+            (attention.k_proj, keys, read),
+            (attention.v_proj, keys, read),
             (attention.o_proj, hidden, queries),
             (mlp.gate_proj, inner, hidden),
             (mlp.up_proj, inner, hidden),
@@ -142,6 +155,8 @@ class Stack:
             rotates=bool(getattr(attention, "use_rope", True)),
             scale=attention.scaling,
             input_norm=self._norm(layer.input_layernorm, hidden),
+            embedding_norm=self._norm(embedding_norm, hidden),
+            keeps_normed=getattr(layer, "keeps_normed", False),
             mlp_norm=self._norm(layer.post_attention_layernorm, hidden),
             query_norm=self._norm(getattr(attention, "q_norm", None), self.size),
             key_norm=self._norm(getattr(attention, "k_norm", None), self.size),

@@ -8,6 +8,7 @@ from .. import compat
 from ..decoding.processors import apply, is_stateless
 from ..drafters.model import ModelDrafter
 from ..drafters.rows import Rows
+from ..heads.kinds import is_head
 from ..models.base import Scored
 from ..models.views import in_eval_mode
 from ..notices import warn_once
@@ -25,6 +26,8 @@ class SpeculativeLogitsProcessor(tf.LogitsProcessor):
     """
 
     def __init__(self, draft: torch.nn.Module, sampler: SpeculativeSampler | None = None) -> None:
+        if is_head(draft):
+            raise ValueError("a trained head reads the target's hidden states, which a logits processor never sees")
         if compat.base_model(draft).config.is_encoder_decoder:
             raise ValueError("the draft must be decoder-only, because a logits processor never sees an encoder's input")
         self._draft = draft

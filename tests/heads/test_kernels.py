@@ -1,10 +1,13 @@
 """Heads on the CPU kernels."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 
 from hf_specsample.kernels.fused_layer import FusedLayer
-from hf_specsample.kernels.int8_parts import Int8Linear
+from hf_specsample.kernels.int8_eagle3 import Int8Eagle3
 
 from ..oracle import plain
 from ..toys import WIDE, prompts
@@ -22,15 +25,26 @@ def guesses(pair, inputs, text, fast):
 
 
 def assert_near(actual, expected):
-    assert (actual - expected).norm() < 0.1 * expected.norm()
+    assert (actual - expected).norm() < 0.06 * expected.norm()
 
 
-@pytest.mark.parametrize(("dtype", "lengths"), [(torch.float32, (70, 66)), (torch.bfloat16, (70,))])
-def test_the_int8_copy_guesses_as_the_head_does_and_the_target_stays_fused(monkeypatch, dtype, lengths):
-    pair, inputs = toys.Pair(toys.llama(**SIZES).to(dtype), toys.eagle3(layer=SIZES).to(dtype)), prompts(*lengths)
+DEEP = dict(num_hidden_layers=2, layer_types=["sliding_attention", "full_attention"], attention_bias=True)
+DEEP |= dict(sliding_window=6, use_sliding_window=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "lengths", "settings"),
+    [
+        (torch.float32, (70, 20), dict(layer=SIZES)),
+        (torch.float32, (70, 66), dict(kind="qwen3", layer=SIZES | DEEP, fc_norm=True, norm_output=True)),
+        (torch.bfloat16, (70,), dict(layer=SIZES, norm_before_fc=True, norm_before_residual=True)),
+    ],
+)
+def test_the_int8_copy_guesses_as_the_head_does_and_the_target_stays_fused(monkeypatch, dtype, lengths, settings):
+    pair, inputs = toys.Pair(toys.llama(**SIZES).to(dtype), toys.eagle3(**settings).to(dtype)), prompts(*lengths)
     text, products, fused = plain(pair.target, **inputs, max_new_tokens=5), [], []
-    product, layer = Int8Linear.forward, FusedLayer.__call__
-    monkeypatch.setattr(Int8Linear, "forward", lambda *args: products.append(1) or product(*args))
+    product, layer = Int8Eagle3.__call__, FusedLayer.__call__
+    monkeypatch.setattr(Int8Eagle3, "__call__", lambda *args: products.append(1) or product(*args))
     monkeypatch.setattr(FusedLayer, "__call__", lambda *args: fused.append(layer(*args)) or fused[-1])
     expected = guesses(pair, inputs, text, fast=False)
     assert not products
@@ -41,6 +55,10 @@ def test_the_int8_copy_guesses_as_the_head_does_and_the_target_stays_fused(monke
     with torch.no_grad():
         pair.head.lm_head.weight.neg_()  # as further training would change it
     assert_near(guesses(pair, inputs, text, fast=True), -expected)
+    head, pair.head = weakref.ref(pair.head), None
+    products.clear()
+    gc.collect()
+    assert head() is None
 
 
 @pytest.mark.parametrize("kind", ["mtp", "gemma4", "dflash"])

@@ -16,6 +16,7 @@ from .. import families
 from ..oracle import plain
 from ..toys import prompts, tokenizer
 from . import toys
+from .test_eagle3_layouts import publish
 
 INPUTS = dict(prompts(7), max_new_tokens=8)
 FIXED = dict(draft_length=2)
@@ -54,6 +55,18 @@ def test_by_load_pair_and_by_name(tmp_path, kind):
     del target
     gc.collect()
     assert freed() is None
+
+
+def test_a_hub_repository_whose_config_claims_a_plain_llama(tmp_path, monkeypatch):
+    publish(toys.eagle3(), tmp_path, architectures=["LlamaForCausalLM"], file="pytorch_model.bin")
+    cached_file = tf.utils.cached_file
+    monkeypatch.setattr(tf.utils, "cached_file", lambda _, file: cached_file(tmp_path, file))
+    assert_drafts(hf_specsample.enable(toys.llama(), "owner/head", **FIXED))
+
+
+def test_the_measuring_processor_refuses_a_head():
+    with pytest.raises(ValueError, match="hidden states"):
+        hf_specsample.SpeculativeLogitsProcessor(toys.eagle3())
 
 
 def test_use_mtp_is_transformers_name_for_the_draft():

@@ -60,10 +60,13 @@ ATTENTION = _job_layout(
 NORM = _layout("weight", epsilon=np.float64)
 
 # A Llama-family layer. `matrices` has seven: query, key, value, output, gate, up and down.
+# With an `embedding_norm` it is EAGLE-3's: the first three read a normed embedding and then the normed state, which
+# with `keeps_normed` also replaces the residual stream.
 LAYER = _layout(
-    "matrices hidden inner heads kv_heads size window rotates",
+    "matrices hidden inner heads kv_heads size window rotates keeps_normed",
     scale=np.float64,
     input_norm=NORM,
+    embedding_norm=NORM,
     mlp_norm=NORM,
     query_norm=NORM,
     key_norm=NORM,
@@ -72,12 +75,12 @@ LAYER = _layout(
 # A layer's cache, whose last slots are for the tokens of the pass.
 CACHE = _layout("", keys=VIEW, values=VIEW)
 
-# inputs and states (the result): [batch, tokens, hidden]. There are `count` `layers` and `caches`.
+# inputs, embeddings and states (the result): [batch, tokens, hidden]. There are `count` `layers` and `caches`.
 # `cosines` and `sines` have one head.
 # `launcher` and the three workers are C functions. Without a launcher, `team` shares the work.
 PASS = _job_layout(
     "launcher team product_worker attention_worker token_worker "
-    "layers caches count storage numbers batch tokens inputs states",
+    "layers caches count storage numbers batch tokens inputs embeddings states",
     cosines=VIEW,
     sines=VIEW,
     sight=SIGHT,

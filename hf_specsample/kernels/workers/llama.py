@@ -42,13 +42,14 @@ def _run_layers(address: int) -> None:
         layer, cache = record_at(LAYER, addresses[1]), record_at(CACHE, addresses[2])
         hidden, inner, mixed = layer.hidden, layer.inner, layer.heads * layer.size
         projected = mixed + 2 * layer.kv_heads * layer.size
+        read = 2 * hidden if layer.embedding_norm.weight else hidden
         # Products read `narrow` and write `wide`, and the steps between them go the other way.
-        narrow_bytes = rows * max(hidden, mixed, inner) * item
+        narrow_bytes = rows * max(read, mixed, inner) * item
         scratch, narrow = allocate(narrow_bytes + rows * max(hidden, projected, 2 * inner) * item)
         wide = narrow + narrow_bytes
 
         _run_stage(_NORMALISE, addresses, wide, narrow)
-        _multiply(whole, layer, (_QUERY, 3), narrow, hidden, wide, projected)
+        _multiply(whole, layer, (_QUERY, 3), narrow, read, wide, projected)
         _run_stage(_ROTATE, addresses, wide, narrow)
         _attend(whole, layer, cache, wide, projected, narrow)
         _multiply(whole, layer, (_OUTPUT, 1), narrow, mixed, wide, hidden)
@@ -118,7 +119,13 @@ def _for_each_token(address: int) -> None:
             break
         offset = token * hidden * item
         state = whole.states + offset
-        if job.stage == _NORMALISE:
+        if job.stage == _NORMALISE and layer.embedding_norm.weight:
+            joined = job.result + 2 * offset
+            _normalise(numbers, layer.embedding_norm, whole.embeddings + offset, joined, hidden)
+            _normalise(numbers, layer.input_norm, state, joined + hidden * item, hidden)
+            if layer.keeps_normed:
+                _copy(numbers, joined + hidden * item, state, hidden)
+        elif job.stage == _NORMALISE:
             _normalise(numbers, layer.input_norm, state, job.result + offset, hidden)
         elif job.stage == _ROTATE:
             _rotate_and_store(whole, layer, record_at(CACHE, job.cache), job.source, token)
