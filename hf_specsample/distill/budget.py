@@ -13,9 +13,9 @@ def answers_within_budget(prompts: int, args: DraftTrainingArguments) -> int:
 
 
 def announcement(prompts: int, answers: int, args: DraftTrainingArguments) -> str:
-    how = "samples" if args.temperature else "writes one greedily and samples the rest of"
+    how = f"samples {answers} answers" if args.temperature else f"gives 1 greedy and {answers - 1} sampled answers"
     return (
-        f"With only {prompts} training prompts, the target {how} {answers} answers to each: at most "
+        f"With only {prompts} training prompts, the target {how} to each: at most "
         f"{prompts * answers * args.max_new_tokens:,} tokens, of a budget of {args.ANSWER_BUDGET:,}. "
         "Set --answers-per-prompt to change that."
     )

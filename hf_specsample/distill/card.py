@@ -60,7 +60,7 @@ _TAGS = ["speculative-decoding", "draft-model", "hf_specsample"]
 
 
 def model_card(draft: Any, target: Any, args: DraftTrainingArguments, results: str, *, adapter: bool) -> str:
-    metadata = ModelCardData(library_name="peft" if adapter else "transformers", base_model=hub_id(draft), tags=_TAGS)
+    metadata = ModelCardData(library_name="peft" if adapter else "transformers", base_model=_hub_id(draft), tags=_TAGS)
     return _TEXT.format(
         metadata=metadata.to_yaml(),
         introduction=_DRAFT.format(draft=_name(draft), target=_target_name(target)),
@@ -70,7 +70,7 @@ def model_card(draft: Any, target: Any, args: DraftTrainingArguments, results: s
 
 
 def head_card(target: Any, args: HeadTrainingArguments, results: str, answers_per_prompt: int) -> str:
-    metadata = ModelCardData(library_name="speculators", base_model=hub_id(target), tags=[*_TAGS, "eagle3"])
+    metadata = ModelCardData(library_name="speculators", base_model=_hub_id(target), tags=[*_TAGS, "eagle3"])
     return _TEXT.format(
         metadata=metadata.to_yaml(),
         introduction=_HEAD.format(target=_target_name(target)),
@@ -92,7 +92,7 @@ def _settings(args: DraftTrainingArguments, names: tuple[str, ...], **others: An
     return f"{table}\n\nThe chat template was given {code_span(template_kwargs)}."
 
 
-def hub_id(model: Any) -> str | None:
+def _hub_id(model: Any) -> str | None:
     """The Hub refuses a card whose base model is a local path."""
     name = compat.base_model(model).name_or_path
     try:
@@ -105,4 +105,4 @@ def hub_id(model: Any) -> str | None:
 def _name(model: Any) -> str:
     """Without the folders above it: a card is published."""
     name = compat.base_model(model).name_or_path or type(compat.base_model(model)).__name__
-    return code_span(hub_id(model) or Path(name).resolve().name)
+    return code_span(_hub_id(model) or Path(name).resolve().name)

@@ -35,7 +35,8 @@ def test_it_saves_a_head_that_drafts_and_reports_the_curve(tmp_path, capsys):
     assert len(curve) > 1 and float(curve[-1][1]) > float(curve[0][1])
     assert re.search(r"tokens a round +\| +1\.00 \| +[1-4]\.\d\d", printed)
     config = json.loads(Path("out/config.json").read_text())
-    assert config["speculators_model_type"] == "eagle3" and str(tmp_path) not in json.dumps(config)
+    assert config["speculators_model_type"] == "eagle3"
+    assert config["speculators_config"]["verifier"]["name_or_path"] == "target"
     card = ModelCard.load(tmp_path / "out/README.md")
     assert "eagle3" in card.data.tags and re.search("Speed: .*", printed)[0] in card.text
     assert sorted(path.name for path in Path("out").iterdir()) == [

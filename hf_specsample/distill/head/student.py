@@ -10,7 +10,6 @@ from ... import compat
 from ...heads import eagle3_layouts
 from ...heads.eagle3_network import Eagle3Head
 from ..arguments import HeadTrainingArguments
-from ..card import hub_id
 from ..losses import LOSSES
 from ..samples import Sample
 from ..scoring import CHUNK, Scorer, compare
@@ -72,7 +71,6 @@ def after_first_token(samples: Sequence[Sample]) -> list[Sample]:
 
 
 def saved_files(head: Eagle3Head, target: Any) -> dict[str, bytes]:
-    """The speculators layout. That package fetches a target that is named, and knows only Llama's tensor names."""
+    """The speculators layout. That package reads the target too, so a local one is named by its path."""
     base = compat.base_model(target)
-    is_readable = any(name.endswith("embed_tokens") for name, _ in base.named_modules())
-    return eagle3_layouts.files(head, hub_id(target) if is_readable else None, [type(base).__name__])
+    return eagle3_layouts.files(head, base.name_or_path or None, [type(base).__name__])
