@@ -95,6 +95,7 @@ def _add_settings(group: Any, settings: dict[str, tuple[str, Any, str]]) -> None
 
 def _default(name: str) -> str:
     kinds = (DraftTrainingArguments, HeadTrainingArguments)
+    found: list[Any]
     if name == "answers_per_prompt":
         text, found = "as many as fit {:,} tokens", [kind.ANSWER_BUDGET for kind in kinds]
     else:

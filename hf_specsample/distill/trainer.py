@@ -98,7 +98,8 @@ class DraftTrainer(tf.Trainer):
 
     def get_train_dataloader(self) -> torch.utils.data.DataLoader:
         self._start_head()
-        args, samples = self.args, self._head_samples or self._training_samples()
+        samples: Any = self._head_samples or self._training_samples()  # a list serves as a data set
+        args = self.args
         size = args.per_device_train_batch_size
         order = SimilarLengths(samples, size, args.seed, epoch=lambda: int(self.state.epoch or 0))
         loader = torch.utils.data.DataLoader(

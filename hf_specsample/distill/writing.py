@@ -150,5 +150,5 @@ class _Recorder(tf.LogitsProcessor):
             self._steps.append((tokens.cpu(), values.cpu()))
         return scores
 
-    def row(self, row: int, length: int) -> list[Tensor]:
+    def row(self, row: int, length: int) -> list[Any]:
         return [torch.stack([step[row] for step in part]) for part in zip(*self._steps[:length], strict=True)]

@@ -122,7 +122,7 @@ def _wire_fusion(head: Any, states: Tensor, codes: Tensor, generator: torch.Gene
     states = states * scales
     joined = states.flatten(1)
     common = nn.functional.normalize(joined.mean(0), dim=0)
-    weight = _orthogonal(*head.fc.weight.shape, generator)
+    weight = _orthogonal(head.fc.out_features, head.fc.in_features, generator)
     weight -= _COMMON_REMOVED * torch.outer(weight @ common, common)
     weight /= (joined @ weight.T).std()
     width = codes.shape[1]
