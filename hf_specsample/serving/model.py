@@ -16,8 +16,9 @@ from .guards import check_settings
 
 log = logging.getLogger("hf_specsample.serving")
 
-_WARM_UP_PROMPT = 4
-_WARM_UP_TOKENS = 12
+_WARM_UP_PROMPT = 64  # long enough for the kernels that read prompts
+_WARM_UP_TOKENS = 8
+_WARM_UP_OPTIONS = {"draft_length": 3}  # a tuned length might not run the draft at all
 
 
 class ServedModel:
@@ -41,8 +42,12 @@ class ServedModel:
         """Spare the first request the one-off costs, such as compiling the kernels."""
         if self._target.main_input_name != "input_ids":
             return
-        ids = torch.arange(_WARM_UP_PROMPT, device=self.device)[None]
-        settings = dict(max_new_tokens=_WARM_UP_TOKENS, eos_token_id=None, stop_strings=None, do_sample=False)
+        length = min(_WARM_UP_PROMPT, (compat.context_size(self._target) or 2 * _WARM_UP_PROMPT) // 2)
+        ids = torch.arange(length, device=self.device)[None]
+        settings: dict[str, Any] = dict(
+            max_new_tokens=_WARM_UP_TOKENS, eos_token_id=None, stop_strings=None, do_sample=False
+        )
+        settings |= dict(speculative_config=_WARM_UP_OPTIONS)
         self._target.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **settings, **self._arguments)
 
     def generate(self, **settings: Any) -> Any:

@@ -1,6 +1,7 @@
 """Where the server gets its one model. Whatever name a request holds, nothing else is ever loaded."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,10 +41,17 @@ class Source:
         return processor
 
     def model(self) -> ServedModel:
+        # OpenMP keeps a team for each thread that has used it, and waits less eagerly once they outnumber the cores.
+        # The server generates on a thread of its own, so this work goes on one that ends.
+        with ThreadPoolExecutor(1) as thread:
+            model = thread.submit(self._warmed_model).result()
+        log.info("Ready.")
+        return model
+
+    def _warmed_model(self) -> ServedModel:
         with torch.random.fork_rng(devices=[]):  # the server has set its seed already
             model = self.load()
             model.warm_up()
-        log.info("Ready.")
         return model
 
     def _checkpoint(self) -> Checkpoint:
