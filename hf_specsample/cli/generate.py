@@ -8,6 +8,7 @@ import warnings
 from typing import Any
 
 import torch
+import transformers as tf
 from torch import Tensor
 
 from .. import compat
@@ -57,6 +58,8 @@ def run(args: argparse.Namespace) -> None:
             warnings.filterwarnings("ignore", "hf_specsample is not speculating")  # the stats say why
             target.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **ways[name], **sampling | settings)
 
+    if sys.stderr.isatty():
+        tf.logging.enable_progress_bar()  # for the 4-bit copy, now that the loading is over
     if args.compare:
         ways |= {UNDRAFTED: {"speculative_config": dataclasses.replace(config, draft_length=0)}, PLAIN: {}}
         for name in ways:

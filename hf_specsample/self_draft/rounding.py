@@ -17,6 +17,7 @@ from ..kernels import int4
 from ..kernels.linear import Matrix
 from ..memory import memory_of
 from .layers import Layer
+from .progress import progress_bar
 from .rounded import RoundedModel
 
 _TOKENS = 48  # of the made-up text
@@ -48,7 +49,7 @@ def rounded_model(model: tf.PreTrainedModel, layers: list[Layer]) -> RoundedMode
 
 def _round(model: tf.PreTrainedModel, layers: list[Layer], copy: Copy, waiting: dict[int, Hashable]) -> None:
     """A pass over a made-up text rounds each matrix as it gets there, and so knows the sizes of its inputs."""
-    progress = tf.utils.logging.tqdm(total=len(waiting), desc="Making the 4-bit copy", unit="matrix", leave=False)
+    progress = progress_bar(len(waiting))
 
     def round_one(index: int, inputs: Tensor | None) -> None:
         if index in waiting:

@@ -1,6 +1,8 @@
 """When the copy is made, made again and freed, and what happens where there can be none."""
 
 import gc
+import io
+import re
 import sys
 import types
 import weakref
@@ -10,7 +12,9 @@ import torch
 import transformers as tf
 
 import hf_specsample
+from benchmarks import self_draft as benchmark
 from hf_specsample import load_pair
+from hf_specsample.cli.main import main
 from hf_specsample.kernels import int4
 from hf_specsample.loading.budget import Footprint
 from hf_specsample.self_draft import obstacles, rounding
@@ -19,7 +23,7 @@ from hf_specsample.self_draft.layers import layers_of
 from .. import families, toys
 from ..clocks import priced
 from ..oracle import GREEDY, Tape, assert_same, plain, speculative
-from .helpers import SELF, assert_drafts, copy_of, llama
+from .helpers import SELF, SMALL, assert_drafts, copy_of, llama
 
 MATRICES = 2 * 7 + 1
 REPEATING = dict(toys.prompts(), **GREEDY, suppress_tokens=list(range(4, toys.VOCAB)), max_new_tokens=30)
@@ -29,22 +33,36 @@ def call(target, **kwargs):
     return speculative(target, None, config=SELF, **dict(toys.prompts(), max_new_tokens=4) | kwargs)
 
 
-def test_it_is_made_once_after_the_first_token_with_a_progress_bar(roundings, capsys):
+@pytest.fixture
+def with_progress():
+    was_on = tf.logging.is_progress_bar_enabled()
+    tf.logging.enable_progress_bar()
+    yield
+    if not was_on:
+        tf.logging.disable_progress_bar()
+
+
+def test_it_is_made_once_after_the_first_token_with_a_progress_bar(roundings, capsys, with_progress):
     target, counts = llama(), []
     call(target, max_new_tokens=1)
     assert copy_of(target) is None
     tape = Tape()
     tape.put = lambda _: counts.append(len(roundings))
-    was_on = tf.utils.logging.is_progress_bar_enabled()
-    tf.utils.logging.enable_progress_bar()
-    try:
-        call(target, streamer=tape)
-    finally:
-        was_on or tf.utils.logging.disable_progress_bar()
+    call(target, streamer=tape)
     assert counts[:3] == [0, 0, MATRICES] and "Making the 4-bit copy" in capsys.readouterr().err
     with torch.inference_mode():
         call(target)
     assert len(roundings) == MATRICES
+
+
+def test_on_a_terminal_the_bar_leaves_the_cursor_after_the_streamed_text(monkeypatch, with_progress):
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    monkeypatch.setattr(sys, "stderr", terminal)
+    call(llama())
+    drawn = re.findall("\x1b7([^\r\n\x1b]*)\x1b8", terminal.getvalue())
+    assert "Making" in drawn[0] and not drawn[-1].strip()
+    assert terminal.getvalue() == "".join(f"\x1b7{line}\x1b8" for line in drawn)
 
 
 def test_making_it_leaves_the_model_and_the_random_numbers_alone():
@@ -175,7 +193,10 @@ def test_an_allocation_that_fails(monkeypatch, survived):
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     """A folder, the model in it, and the bytes of that model's largest layer and of its copy."""
-    folder, model = tmp_path_factory.mktemp("target"), llama(num_hidden_layers=4, attention_bias=True)
+    folder, model = (
+        tmp_path_factory.mktemp("target"),
+        llama(num_hidden_layers=4, attention_bias=True, max_position_embeddings=1024),
+    )
     model.save_pretrained(folder)
     toys.tokenizer().save_pretrained(folder)
     return folder, model, Footprint.of(model, 0).largest_layer, obstacles.size_of(layers_of(model))
@@ -195,6 +216,32 @@ def test_load_pair_counts_it_and_makes_it_from_disk(saved, layers, module_rounds
     assert stats.fallback is None and stats.tokens_per_round > 1.5 and not module_rounds
     assert sum(matrix.weight.nbytes + matrix.scale.nbytes for matrix in copy_of(target).matrices) <= copy_bytes
     assert [weight.is_meta for weight in target.parameters()] == placed
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "lora"])
+def test_other_offloaded_targets(kind, saved, tmp_path):
+    config = families.lora(rank=8)
+    config.lora_alpha = 8
+    reference = families.adapted(saved[1], config) if kind == "lora" else toys.causal_lm(kind, **SMALL)
+    if kind == "lora":
+        config.base_model_name_or_path = str(saved[0])
+    reference.save_pretrained(tmp_path)
+    toys.tokenizer().save_pretrained(tmp_path)
+    target, _, _ = load_pair(tmp_path, "self", max_memory={"cpu": "1700KB"}, cache_tokens=0)
+    assert any(weight.is_meta for weight in target.parameters())
+    actual = speculative(target, None, config=SELF, **toys.prompts(), **GREEDY)
+    assert actual.tolist() == plain(reference, **toys.prompts(), **GREEDY).tolist()
+    assert hf_specsample.last_stats(target).tokens_per_round > 2
+
+
+def test_the_command_and_the_benchmark(saved, capsys):
+    assert not main(
+        ["generate", "--target", str(saved[0]), "--draft", "self", "--draft-length=3", "--max-new-tokens=9", "Hi"]
+    )
+    assert re.search(r" [1-9] of \d+ drafted tokens accepted", capsys.readouterr().out)
+    for flags in (["--agreement"], ["--max-memory=3MB", "--cache-tokens=0"]):
+        benchmark.main(["--target", str(saved[0]), "--tokens=4", *flags])
+    assert re.search("(?s)The copy: .*It guessed .* geometric mean", capsys.readouterr().out)
 
 
 def test_a_plan_without_room_for_it(saved):

@@ -16,7 +16,7 @@ from hf_specsample.self_draft.fused_steps import FusedSteps
 from .. import families, toys
 from ..clocks import priced
 from ..kernels import samples
-from ..oracle import CACHE, GREEDY, REWINDS_EVERY_CACHE, SAMPLED, both_modes, plain, speculative
+from ..oracle import CACHE, GREEDY, REWINDS_EVERY_CACHE, SAMPLED, assert_same, both_modes, plain, speculative
 from .helpers import SELF, SMALL, assert_drafts, llama
 
 
@@ -89,6 +89,13 @@ def test_eager_attention_and_compiled_layers(module_rounds):
     with torch.compiler.set_stance("force_eager"):  # the wrapper is what matters, and compiling is slow
         assert_drafts(target, **toys.prompts(), **GREEDY)
     assert not module_rounds
+
+
+def test_a_draft_stops_at_the_end_of_the_reply():
+    target, kwargs = llama(), dict(toys.prompts(), **GREEDY)
+    end = plain(target, **kwargs)[0, 7 + 2].item()
+    stats = assert_same(target, None, config=SELF | dict(draft_length=12), eos_token_id=end, seeds=(0,), **kwargs)
+    assert (stats.new_tokens, stats.drafted) == (3, 2)
 
 
 @pytest.mark.parametrize("rule", ["rejection", "block"])
