@@ -12,6 +12,9 @@ import hf_specsample
 from hf_specsample.sampling.distance import distance
 from hf_specsample.self_draft.drafter import SelfDrafter
 from hf_specsample.self_draft.fused_steps import FusedSteps
+from hf_specsample.self_draft.layers import layers_of
+from hf_specsample.self_draft.rounded import RoundedModel
+from hf_specsample.self_draft.rounding import rounded_model
 
 from .. import families, toys
 from ..clocks import priced
@@ -54,7 +57,20 @@ def test_a_llama_drafts_for_itself(mode, lengths, module_rounds):
 def test_other_decoders(kind):
     if kind in ("lfm2", "qwen3_5_text", "mamba") and not REWINDS_EVERY_CACHE:
         pytest.skip("this transformers cannot rewind a recurrent state")
-    assert_drafts(families.decoder(kind), **toys.prompts(), **SAMPLED)
+    target = families.decoder(kind)
+    assert_drafts(target, **toys.prompts(), **SAMPLED)
+    with mock.patch.object(RoundedModel, "_replace"):  # so rounding is all that sets the draft apart
+        assert assert_drafts(target, **toys.prompts(), **SAMPLED).acceptance_rate == 1
+
+
+def test_the_largest_logits_come_from_the_output_layers_own_weight():
+    target, (states,) = llama(vocab_size=500), samples.noise((3, 1, 128))
+    model, expected = rounded_model(target, layers_of(target)), target.lm_head(states).topk(4)
+    rough = model.view.lm_head(states).topk(4)
+    with model.with_tables():
+        actual = model.view.lm_head(states).topk(4)
+    torch.testing.assert_close(actual, expected)
+    assert not torch.allclose(rough.values, expected.values, atol=0.01)
 
 
 @pytest.mark.parametrize(
