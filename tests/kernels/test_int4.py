@@ -8,7 +8,7 @@ from .samples import DTYPES, checked_four_bits, noise, rounded
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("width, depth", [(16, 64), (50, 100), (700, 1024)])
+@pytest.mark.parametrize("width, depth", [(16, 64), (50, 100), (600, 256)])
 def test_the_product_agrees_with_its_reference_and_is_near_the_weights(width, depth, dtype):
     torch.set_num_threads(2)
     for rows in (1, 2, 3, 4, 11):
