@@ -112,11 +112,18 @@ class _Watched:
         return self
 
 
+def cache_length(cache: Any) -> int:
+    try:
+        return int(cache.get_seq_length())
+    except ValueError:  # on 5.17, a cache with only recurrent layers does not count its tokens
+        return 0
+
+
 def cached_columns(model: tf.PreTrainedModel, config: tf.GenerationConfig, kwargs: dict[str, Any], ids: Tensor) -> int:
     """How many columns of `ids` the prefill will skip, as the cache holds them already."""
     cache = cache_in(kwargs)
     covers_ids = mask_length(model, config, kwargs) == ids.shape[1]
-    return min(int(cache.get_seq_length()), ids.shape[1]) if covers_ids and isinstance(cache, tf.Cache) else 0
+    return min(cache_length(cache), ids.shape[1]) if covers_ids and isinstance(cache, tf.Cache) else 0
 
 
 def extended(model: tf.PreTrainedModel, outputs: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

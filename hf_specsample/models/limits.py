@@ -56,7 +56,7 @@ def _inexact_beyond(model: tf.PreTrainedModel) -> Iterator[tuple[int, str]]:
 
 def _surplus(target: ModuleModel) -> int:
     """How many more tokens the cache holds than the ids do."""
-    return int(target.cache.get_seq_length()) - target.length if caches.layers(target.cache) else 0
+    return compat.cache_length(target.cache) - target.length if caches.layers(target.cache) else 0
 
 
 def _offsets(target: ModuleModel) -> set[int]:
