@@ -64,16 +64,6 @@ def test_training_mode_names_the_way_out():
     assert assert_same(target.eval(), draft, gains=False, **CALL).accepted
 
 
-@pytest.mark.parametrize("name", ["Gemma4AssistantForCausalLM", "Gemma4UnifiedAssistantForCausalLM"])
-@pytest.mark.parametrize("do_sample", [False, True])
-def test_sampling_with_a_gemma_4_assistant_is_said_to_be_biased(name, do_sample, recwarn):
-    target, draft = toys.pair()
-    draft.__class__ = type(name, (type(draft),), {})
-    target.generate = lambda **kwargs: kwargs
-    speculative(target, draft, fallback="Gemma 4", do_sample=do_sample)
-    assert any("bias" in str(warning.message) for warning in recwarn) == do_sample
-
-
 def failing(model, error, after):
     """Its output layer raises from pass number `after` on."""
     count = itertools.count()

@@ -53,9 +53,16 @@ def test_a_pipelines_length_is_used(size, length):
 @pytest.mark.parametrize(
     "saved", [dict(repetition_penalty=1.5), dict(no_repeat_ngram_size=1)], ids=lambda s: next(iter(s))
 )
-def test_the_measuring_processor_under_a_saved_penalty(saved, recwarn):
+def test_the_measuring_processor_under_a_saved_penalty(saved):
     target, draft = toys.pair(noise=0)
     target.generation_config.update(**saved)
     processor = SpeculativeLogitsProcessor(draft, SpeculativeSampler())
     plain(target, max_new_tokens=50, logits_processor=[processor], **toys.prompts())
-    assert processor.stats.acceptance_rate == 1 or any("penalty" in str(warning.message) for warning in recwarn)
+    assert processor.stats.acceptance_rate == 1
+
+
+def test_the_measuring_processor_names_an_earlier_one_that_the_draft_cannot_see():
+    target, draft = toys.pair(noise=0)
+    call = dict(prefix_allowed_tokens_fn=lambda row, ids: list(range(10)), **toys.prompts())
+    with pytest.warns(UserWarning, match="PrefixConstrainedLogitsProcessor"):
+        plain(target, logits_processor=[SpeculativeLogitsProcessor(draft, SpeculativeSampler())], **call)
