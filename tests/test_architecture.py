@@ -10,8 +10,19 @@ import hf_specsample
 
 PACKAGE = Path(hf_specsample.__file__).parent
 # Each part may import only those before it.
-ORDER = ["config", "stats", "memory", "notices", "introspection", "compat", "atomic", "text", "prompts"]
-ORDER += ["sampling", "kernels", "models", "drafters", "graphs", "heads", "self_draft", "planning", "decoding"]
+ORDER = ["config", "stats", "memory", "notices", "compat", "atomic", "text", "prompts"]
+ORDER += [
+    "sampling",
+    "kernels",
+    "introspection",
+    "models",
+    "drafters",
+    "graphs",
+    "heads",
+    "self_draft",
+    "planning",
+    "decoding",
+]
 ORDER += ["checkpoints", "plugin", "loading", "serving", "bench", "distill", "demo", "hub", "cli"]
 
 

@@ -80,13 +80,8 @@ def _planner(
         return Planner(drafters, clock, request.stats, lengths)
     draws = (sampler.do_sample, sampler.ignores_draft)
     drafting = (request.early_exit, request.config.draft, bool(request.tokenizers))
-    machine = (
-        rows.ids.device,
-        model.dtype,
-        request.config.fast_kernels,
-        type(target.cache),
-        capture.is_on(rows.ids.device),
-    )
+    device = rows.ids.device
+    machine = (device, model.dtype, request.config.fast_kernels, type(target.cache), capture.is_on(device))
     with lock():
         by_kind = memory_of(model).experience.setdefault(model if request.draft is None else request.draft, {})
         experience = by_kind.setdefault((len(rows.ids), draws, drafting, machine), Experience())

@@ -20,11 +20,11 @@ from ..graphs.advice import hint_if_too_deep
 from ..graphs.draw import replayed
 from ..graphs.model import GraphedDrafter
 from ..heads.kinds import drafter_of
+from ..introspection.views import in_eval_mode
 from ..memory import lock, memory_of
 from ..models import caches
 from ..models.ranks import Ranks
 from ..models.target import Target
-from ..models.views import in_eval_mode
 from ..notices import survived
 from ..self_draft.drafter import self_drafters
 from .draft_inputs import draft_prompt

@@ -6,7 +6,7 @@ import torch
 import transformers as tf
 
 from .. import compat
-from ..models.views import view_of
+from ..introspection.views import view_of
 
 
 def layer_count(model: tf.PreTrainedModel) -> int:

@@ -11,9 +11,9 @@ from .. import compat
 from ..drafters.draft import Draft
 from ..drafters.model import ModelDrafter
 from ..drafters.rows import Rows
+from ..introspection.fingerprint import fingerprint
 from ..models.base import Model, Scored
 from ..models.drafts import Inputs, is_text
-from ..models.fingerprint import fingerprint
 from . import capture
 from .cache import FixedCache
 from .pool import pool_of, why_not_captured

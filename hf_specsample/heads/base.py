@@ -13,11 +13,11 @@ from .. import compat
 from ..drafters.base import Drafter, Draw
 from ..drafters.draft import Draft
 from ..drafters.rows import Rows
+from ..introspection.views import in_eval_mode
 from ..models.base import Scored
 from ..models.embeddings import nearest_ids
 from ..models.ranks import Ranks
 from ..models.target import Target
-from ..models.views import in_eval_mode
 from ..sampling.vocabulary import embeddable
 from .context import MASKED, Context
 from .tapping import ask_for

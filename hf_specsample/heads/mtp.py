@@ -11,8 +11,8 @@ from torch import Tensor
 
 from .. import compat
 from ..drafters.draft import Draft
+from ..introspection.views import view_of
 from ..models import caches
-from ..models.views import view_of
 from .base import COLUMNS_AT_ONCE, Guesses, HeadDrafter
 from .tapping import BEFORE_THE_NORM, lent, require_fit, unnormed_embeddings
 

@@ -7,7 +7,7 @@ import torch
 import transformers as tf
 
 from .. import compat
-from ..models.views import view_of
+from ..introspection.views import view_of
 from .files import Saved
 
 

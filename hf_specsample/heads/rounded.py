@@ -3,11 +3,11 @@
 from typing import TYPE_CHECKING
 
 from .. import compat
+from ..introspection.views import view_of
 from ..kernels.draft import fingerprint, runs_users_code
 from ..kernels.faults import attempt, kernel_module
 from ..kernels.swap import is_large_matrix
 from ..memory import memory_of
-from ..models.views import view_of
 from .eagle3_network import Eagle3Head
 
 if TYPE_CHECKING:

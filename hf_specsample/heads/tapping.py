@@ -8,8 +8,8 @@ import transformers as tf
 from torch import Tensor
 
 from .. import compat
+from ..introspection.views import view_of, without_hooks
 from ..models.target import Target
-from ..models.views import view_of, without_hooks
 
 BEFORE_THE_NORM = {"tie_last_hidden_states": False}  # for the last of `hidden_states`
 

@@ -10,12 +10,13 @@ import transformers as tf
 from torch import Tensor
 
 from .. import compat
-from ..introspection import counts_kept, state_saved, summary
+from ..introspection import views
+from ..introspection.fingerprint import attachments, fingerprint
+from ..introspection.hooks import counts_kept, state_saved, summary
 from ..memory import lock, memory_of
 from ..notices import survived
 from ..sampling.distance import distance
-from . import caches, obstacles, views
-from .fingerprint import attachments, fingerprint
+from . import caches, obstacles
 from .target import Target
 
 # The largest relative distance between logits that rounding explains.

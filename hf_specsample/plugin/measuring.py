@@ -9,8 +9,8 @@ from ..decoding.processors import apply, is_stateless
 from ..drafters.model import ModelDrafter
 from ..drafters.rows import Rows
 from ..heads.kinds import is_head
+from ..introspection.views import in_eval_mode
 from ..models.base import Scored
-from ..models.views import in_eval_mode
 from ..notices import warn_once
 from ..sampling.vocabulary import align
 from ..stats import SpeculativeStats

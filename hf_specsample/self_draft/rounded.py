@@ -11,11 +11,11 @@ import transformers as tf
 from torch import Tensor, nn
 
 from .. import compat
+from ..introspection.views import without_hooks
 from ..kernels import int4
 from ..kernels.attention import FastAttention
 from ..kernels.growth import current_growth
 from ..kernels.linear import Matrix, product
-from ..models.views import without_hooks
 from .layers import Layer
 
 _EXACT_LOGITS = 32  # the likeliest tokens of a row

@@ -7,7 +7,7 @@ import types
 import pytest
 import torch
 
-from hf_specsample.introspection import state_saved, summary
+from hf_specsample.introspection.hooks import state_saved, summary
 
 STEERING = False
 CALLS = 0

@@ -7,8 +7,8 @@ import transformers as tf
 from torch import nn
 
 from .. import compat
-from ..introspection import is_blind, summary
 from ..kernels.swap import own_state
+from .hooks import is_blind, summary
 
 _BOOKKEEPING = {*vars(nn.Module()), *compat.BOUND_TO_A_MODEL, *compat.SET_BY_GENERATE} - {"training"}
 

@@ -1,0 +1,1 @@
+"""Looking at a user's modules, and running them otherwise, without changing them."""
