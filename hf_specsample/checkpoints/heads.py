@@ -100,6 +100,6 @@ def _has_fc(saved: Saved) -> bool:
     if not os.path.isdir(saved.name) and any(map(saved.path, TOKENIZER_FILES)):
         return False
     try:
-        return "fc.weight" in saved.shapes
+        return "fc.weight" in saved.shapes or dflash_layouts.is_dflash(saved)
     except OSError:  # transformers may yet read them, or will say why not
         return False

@@ -114,7 +114,8 @@ def test_its_converter_reads_the_original_layout_and_the_default_taps_as_we_do(s
     target = toys.llama(num_hidden_layers=8)
     target.save_pretrained(tmp_path / "target")
     (tmp_path / "head").mkdir()
-    name = publish(toys.eagle3(layer=dict(rope_theta=50.0)), tmp_path / "head", draft_vocab_size=64)
+    head = toys.eagle3(layer=dict(rope_theta=50.0), own_embedding=True)  # it leaves a missing one unset
+    name = publish(head, tmp_path / "head", draft_vocab_size=64)
     Eagle3Converter().convert(name, tmp_path / "converted", str(tmp_path / "target"), validate=False)
     assert_same_guesses(their_model(speculators, str(tmp_path / "converted")), target, named_draft(name, target))
 

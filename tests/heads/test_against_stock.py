@@ -15,7 +15,7 @@ from hf_specsample import compat
 from hf_specsample.checkpoints.named import named_draft
 from hf_specsample.decoding.sampler import Sampler
 
-from ..oracle import plain
+from ..oracle import CACHE, plain
 from ..toys import SIZES, prompts, seeded
 from . import toys
 from .watching import CLOSE, K, run, steered
@@ -120,6 +120,7 @@ def test_one_mtp_layer_goes_on_from_its_own_states():
         states = torch.cat([states, outputs[-1][:, -1:]], 1)
 
 
+@pytest.mark.skipif(CACHE != "cache", reason="5.17 starts from the state of the prompt's first token")
 @pytest.mark.parametrize(("family", "shared"), [("gemma4", 2), ("gemma4", 0), ("gemma4_unified", 0)])
 def test_a_gemma4_assistant_in_the_first_round(family, shared):
     """After a rejection stock also shows it the rejected token's keys. test_rounds.py covers our later rounds."""
