@@ -1,9 +1,10 @@
 """The time to the first token, the decoding speed and the whole call, for each way of decoding, in one run.
 
-python -m benchmarks.speed --prompts question.jsonl --ids 88,330,415,124,275
+python -m benchmarks.speed --prompts question.jsonl --ids 88,415,124,275
 """
 
 import argparse
+import mmap
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -16,6 +17,7 @@ from hf_specsample.bench import workload
 from hf_specsample.bench.modes import Mode
 from hf_specsample.bench.timing import time_call
 from hf_specsample.cli import values
+from hf_specsample.prompts import Example
 from hf_specsample.text.escaping import one_line
 from hf_specsample.text.tables import markdown
 
@@ -24,7 +26,7 @@ from .peers import ENGINES, Job, Timing
 
 CONFIGS = {"off": {"draft_length": 0}, "auto": {}, "no-lookup": {"lookup": False}, "paper": {"draft_length": 4}}
 WAYS = ("plain", "assisted", *CONFIGS, *ENGINES)
-WARM_UP = "Describe how a lighthouse works."
+WARM_UP = Example.asking("Describe how a lighthouse works.")
 WARM_UP_TOKENS = 12
 
 Timings = dict[str, dict[str, Timing]]  # by way, and then by prompt
@@ -50,6 +52,8 @@ class Contest:
         if way in ENGINES:
             text, end_token = self.tokenizer.decode(rows[0]), self.tokenizer.eos_token_id
             return ENGINES[way](Job(self._args.peers, text, rows[0], tokens, end_token, torch.get_num_threads()))
+        for weight in (*self._target.parameters(), *self._draft.parameters()):
+            weight.detach().view(-1)[:: mmap.PAGESIZE // weight.itemsize].sum()  # another engine may have evicted it
         inputs = workload.padded(rows, self._target, workload.padding_id(self.tokenizer))
         arguments = inputs | self._sampling | dict(max_new_tokens=tokens)
         run = time_call(self._target, mode_of(way, self._draft), arguments, seed=0)
@@ -64,7 +68,7 @@ class Contest:
 def measure(contest: Contest, batches: dict[str, list[list[int]]], args: argparse.Namespace) -> Timings:
     for way in args.ways:
         if way not in ENGINES:
-            contest.time(way, [contest.tokenizer.encode(WARM_UP)] * args.batch_size, WARM_UP_TOKENS)
+            contest.time(way, [WARM_UP.encode(contest.tokenizer)] * args.batch_size, WARM_UP_TOKENS)
     timings: Timings = {way: {} for way in args.ways}
     order = list(args.ways)
     for label, rows in batches.items():
