@@ -5,6 +5,7 @@ Its modules have the names of the speculators layout.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import transformers as tf
@@ -45,7 +46,7 @@ class Eagle3Head(nn.Module):
         self.fc_norm = nn.ModuleList(Norm(tapped, epsilon) for _ in range(count)) if settings.fc_norm else None
         self.fc = nn.Linear(count * tapped, hidden, bias=settings.fc_bias)
         self.embed_tokens = nn.Embedding(config.vocab_size, hidden) if settings.own_embedding else None
-        self.layers = nn.ModuleList(Layer(config, settings, index) for index in range(config.num_hidden_layers))
+        self.layers: Any = nn.ModuleList(Layer(config, settings, index) for index in range(config.num_hidden_layers))
         self.norm = Norm(hidden, epsilon)
         self.lm_head = nn.Linear(hidden, settings.draft_vocab_size, bias=False) if settings.own_output else None
         self.d2t: Tensor | None  # draft id i is the target's id i + d2t[i]

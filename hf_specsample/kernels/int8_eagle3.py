@@ -61,8 +61,8 @@ class Int8Eagle3:
         rotary = [turn[:, 0] for turn in turns]
         ready = stack.prepare(states, rotary, cache_records(rooms), sight, is_prompt=True, embeddings=embeddings)
         last = ready.run()[:, -1:]
-        for layer, room in zip(layers, rooms, strict=True):
-            commit(layer, *room, tokens)
+        for layer, (keys, values) in zip(layers, rooms, strict=True):
+            commit(layer, keys, values, tokens)
         normed = torch.rms_norm(last, self._norm.shape, self._norm, self.config.rms_norm_eps)
         return normed, normed if self._carries_normed else last
 
