@@ -679,7 +679,7 @@ def version_of(tensor: Tensor) -> int:
 
 def separate_tensors(view: torch.nn.Module) -> None:
     """From now on, the module that `view` shows keeps a weight that is replaced on it, or a buffer that is updated."""
-    buffers = dict(view._buffers)
+    buffers: dict[str, Any] = dict(view._buffers)
     small = [name for name, buffer in buffers.items() if buffer is not None and buffer.numel() <= _LARGEST_STATE]
     buffers |= {name: buffers[name].clone() for name in small}
     vars(view).update(_parameters=dict(view._parameters), _buffers=buffers)

@@ -11,19 +11,8 @@ import hf_specsample
 PACKAGE = Path(hf_specsample.__file__).parent
 # Each part may import only those before it.
 ORDER = ["config", "stats", "memory", "notices", "compat", "atomic", "text", "prompts"]
-ORDER += [
-    "sampling",
-    "kernels",
-    "introspection",
-    "models",
-    "drafters",
-    "graphs",
-    "heads",
-    "self_draft",
-    "planning",
-    "decoding",
-]
-ORDER += ["checkpoints", "plugin", "loading", "serving", "bench", "distill", "demo", "hub", "cli"]
+ORDER += ["sampling", "kernels", "introspection", "models", "drafters", "graphs", "heads", "self_draft", "planning"]
+ORDER += ["decoding", "checkpoints", "plugin", "loading", "serving", "bench", "distill", "demo", "hub", "cli"]
 
 
 def imports(path):

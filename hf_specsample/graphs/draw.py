@@ -36,7 +36,8 @@ def replayed(choose: Choose, draft: nn.Module, processors: Sequence[Any], rule: 
                 graphs[key] = _graph_of(choose, ids, inputs)
             try:
                 if graphs[key] is not None:
-                    return _run(*graphs[key], inputs)
+                    replay, buffers = graphs[key]
+                    return _run(replay, buffers, inputs)
             except RuntimeError as error:
                 survived("replaying the draft's draw", error)
                 graphs[key] = None

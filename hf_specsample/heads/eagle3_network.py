@@ -106,6 +106,7 @@ class Eagle3Head(nn.Module):
         `mask` is additive and causal, [batch, 1, n, slots]. None will do for a growing cache with no padding.
         """
         turns = self.turns(positions)
+        layer: Any
         for index, layer in enumerate(self.layers):
             states, queries, keys, values = layer.open(embeddings, states, turns)
             keys, values = cache.update(keys, values, index)

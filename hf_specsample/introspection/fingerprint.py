@@ -16,7 +16,7 @@ _BOOKKEEPING = {*vars(nn.Module()), *compat.BOUND_TO_A_MODEL, *compat.SET_BY_GEN
 def fingerprint(model: tf.PreTrainedModel) -> tuple[Any, ...]:
     """It changes with hooks, patched code, replaced modules, adapters and quantisation. It refers to no model."""
     modules = list(model.modules())
-    kinds = set(map(type, modules))
+    kinds: set[Any] = set(map(type, modules))
     code = frozenset(map(weakref.ref, compat.functions_behind(kinds)))
     switches = frozenset(summary(kind.forward) for kind in kinds if not compat.is_stock(kind.forward))
     hooks = tuple(map(_hook, _telling_hooks(None)))

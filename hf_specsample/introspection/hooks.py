@@ -129,7 +129,7 @@ def _integers(hooks: Iterable[Any], modules: Iterable[nn.Module]) -> list[tuple[
     parts = [part for hook in hooks for part in _parts(hook)]
     holders = [_contents(value) for part in parts for value in _held_by(part)] + list(map(vars, modules))
     holders += [_function(part).__globals__ for part in parts if _globals(part)]
-    found = [(cell, None, cell.cell_contents) for part in parts for cell in _cells(part)]
+    found: list[tuple[Any, Any, Any]] = [(cell, None, cell.cell_contents) for part in parts for cell in _cells(part)]
     found += [(holder, *item) for holder in holders if isinstance(holder, dict) for item in list(holder.items())]
     found += [(holder, 0, holder[0]) for holder in holders if isinstance(holder, list) and len(holder) == 1]
     return [(holder, key, value) for holder, key, value in found if type(value) is int]

@@ -158,6 +158,8 @@ def _cache_like(call: Target) -> Any:
         return None
     if getattr(compat.adapter_config(call.model), "is_prompt_learning", False):
         return None  # PEFT fills its own with the virtual tokens
+    if type(cache) is tf.DynamicCache and not compat.accepts(call.model, compat.CACHE_KEYWORD):
+        return None  # `generate` makes it one, and refuses to be given one
     if caches.capacity(cache) or type(cache) is tf.StaticCache:
         return tf.StaticCache(config, max_cache_len=_LENGTH + 1)
     return tf.DynamicCache() if caches.kinds(cache) == {tf.DynamicLayer} else tf.DynamicCache(config=config)

@@ -49,7 +49,7 @@ class RoundedModel:
     def __init__(self, model: tf.PreTrainedModel, layers: Sequence[Layer], matrices: Sequence[Matrix]) -> None:
         self.view = without_hooks(model)
         self.layers: list[RoundedLayer] = []
-        self._tables: list[tuple[nn.Module, nn.Module]] = []  # offloaded embeddings, each with its view
+        self._tables: list[tuple[Any, nn.Module]] = []  # offloaded embeddings, each with its view
         self._heads: list[tuple[Layer, RoundedLayer]] = []
         for path, module in model.named_modules(remove_duplicate=False):
             self._detach(module, self.view.get_submodule(path))

@@ -316,3 +316,9 @@ def test_rounds_that_draft_nothing_do_not_attend_to_a_static_caches_empty_slots(
             actual = speculative(target, draft, 0, config, **{CACHE: tf.StaticCache(target.config, 64)}, **call)
         assert actual.speculative_stats.rounds > 5
         torch.testing.assert_close(actual.logits, expected.logits, atol=1e-3, rtol=1e-3)
+
+
+def test_a_model_that_takes_no_cache_is_checked_and_speculates():
+    config = tf.OpenAIGPTConfig(vocab_size=toys.VOCAB, n_embd=32, n_layer=2, n_head=4)
+    target = toys.seeded(lambda: tf.OpenAIGPTLMHeadModel(config))
+    assert_same(target, toys.perturbed(target), **CALL)
