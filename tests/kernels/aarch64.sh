@@ -25,4 +25,4 @@ if [ ! -e "$folder/ready" ]; then
     "${pip[@]}" -c constraints.txt transformers numba pytest psutil sympy networkx jinja2
     touch "$folder/ready"
 fi
-NUMBA_CACHE_DIR="$folder/numba" PYTHONPATH="$folder/site" "${python[@]}" -m tests.kernels.elsewhere plain
+NUMBA_CACHE_DIR="$folder/numba" PYTHONPATH="$folder/site" "${python[@]}" -m tests.kernels.elsewhere emulated

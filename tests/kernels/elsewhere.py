@@ -49,6 +49,8 @@ def main(cpu):
     assert distance(in_blocks, logits_of(model, [30], fast=False)) < 0.05
     assert torch.equal(in_blocks, logits_of(model, range(20, 31)))
 
+    if cpu == "emulated":  # qemu cannot start a thread after a fork
+        return
     parts = operands(7, 50, 100, torch.bfloat16)
     expected = checked_product(*parts).tolist()
     if not os.fork():  # OpenMP's threads do not survive this

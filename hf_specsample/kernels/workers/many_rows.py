@@ -110,8 +110,8 @@ def _pairs(emit: Emitter, storage: int, stored: ir.Value) -> ir.Value:
     if storage == BFLOAT16:
         return emit.load(stored, INTS)
     floats = [emit.widen(INT8, emit.at(stored, start)) for start in (0, LANES)]
-    halves = [emit.builder.bitcast(vector, ir.VectorType(I16, 2 * LANES)) for vector in floats]
-    return emit.shuffle(*halves, range(1, 4 * LANES, 2))
+    low, high = (emit.builder.bitcast(vector, ir.VectorType(I16, 2 * LANES)) for vector in floats)
+    return emit.shuffle(low, high, range(1, 4 * LANES, 2))
 
 
 @helper
