@@ -7,6 +7,8 @@ CALLERS := .venv-callers
 DEMO := .venv-demo
 # PyPI's torch for Linux brings gigabytes of CUDA libraries, which the demo does not use.
 CPU_TORCH ?= --extra-index-url https://download.pytorch.org/whl/cpu
+# Toy models gain nothing from threads, and spinning ones would slow the other test process.
+IN_PARALLEL := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 SEEDS ?= 0 2000
 
 .PHONY: demo test test-oldest test-speculators test-callers test-aarch64 sweep scenarios
@@ -21,7 +23,7 @@ test: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q
+	$(IN_PARALLEL) $(BIN)/pytest -q --numprocesses=2 --dist=loadfile
 
 # The tests again, on the oldest supported transformers.
 test-oldest: $(READY) $(OLDEST)

@@ -145,7 +145,7 @@ def test_the_cards_examples_run(exported, tmp_path):
     code = "".join(block.split("```")[0] for block in card.split("```python\n")[1:])
     target, draft = saved.chat_pair(tmp_path)
     names = {}
-    exec(code.replace(contents.templates.TARGET, target).replace(contents.templates.DRAFT, draft), names)
+    exec(code.replace(contents.TARGET, target).replace(contents.DRAFT, draft), names)
     plain = tf.AutoModelForCausalLM.from_pretrained(target).generate(**names["inputs"], max_new_tokens=64)
     assert torch.equal(names["output"].sequences, plain) and torch.equal(names["ids"], plain)
     assert names["output"].speculative_stats.drafted
