@@ -44,7 +44,7 @@ class DraftTrainingArguments(tf.TrainingArguments):
         chat_template_kwargs: Those you will serve with, such as `{"enable_thinking": False}`.
     """
 
-    ANSWER_BUDGET: ClassVar[int] = 50_000
+    ANSWER_BUDGET: ClassVar[int] = 32_000
 
     loss: str = "forward_kl"
     temperature: float = 1.0

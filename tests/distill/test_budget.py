@@ -37,9 +37,9 @@ def weights(folder):
 @pytest.mark.parametrize(
     ("kind", "prompts", "settings", "answers"),
     [
-        (DraftTrainingArguments, 58, {}, 6),
-        (DraftTrainingArguments, 195, {}, 2),
-        (DraftTrainingArguments, 196, {}, 1),
+        (DraftTrainingArguments, 58, {}, 4),
+        (DraftTrainingArguments, 125, {}, 2),
+        (DraftTrainingArguments, 126, {}, 1),
         (DraftTrainingArguments, 5000, {}, 1),
         (DraftTrainingArguments, 2, {}, 16),
         (DraftTrainingArguments, 58, dict(answers="given"), 1),
