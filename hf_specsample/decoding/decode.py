@@ -10,7 +10,7 @@ from .. import compat
 from ..config import rule_of
 from ..drafters.guarded import Guarded
 from ..drafters.rows import Rows
-from ..graphs import capture
+from ..graphs import capture, cudnn
 from ..memory import lock, memory_of
 from ..models.checks import why_not_exact
 from ..models.ranks import Ranks
@@ -55,9 +55,11 @@ def decode(
     planner = _planner(request, target, rows, drafters, sampler, clock)
 
     sampler.noise.advance(rows.length)
+    cudnn_switch = cudnn.switch(ids.device, is_compiled=compat.runs_compiled(model, config, kwargs))
     try:
-        with compat.room_for_more_graphs(model, config, kwargs):
+        with compat.room_for_more_graphs(model, config, kwargs), cudnn_switch as switch_cudnn_off:
             for column in rounds(target, drafters, planner, sampler, rows, ranks):
+                switch_cudnn_off()  # not before the first token: the prompt is read as plain `generate` reads it
                 with clock.paused():
                     output.put(column)
         if sampler.do_sample and rows.length < rows.max_length and compat.samples_past_the_end(model, config, kwargs):
