@@ -6,7 +6,6 @@ that agrees as often.
 """
 
 import argparse
-import contextlib
 import os
 import warnings
 from collections.abc import Sequence
@@ -39,20 +38,19 @@ SHAPES = {
 TINY = shape(96, 128, 2, 2, 1, 500), shape(64, 96, 1, 4, 2, 500)
 STATIC = {"cache_implementation": "static"}  # on a GPU, `generate` then compiles its steps
 HEAD_VOCAB = 32000  # as in the published heads for Llama 3
-WAYS = ("eager", "graphed", "head", "no-cudnn", "compiled-plain", "compiled")
+WAYS = ("eager", "graphed", "head", "compiled-plain", "compiled")
+# Our rounds do without cuDNN's attention. The baselines would spend minutes on its plans for each new shape.
 _NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
 class Switched(Mode):
-    """A mode with the graphed draft, or cuDNN's attention, switched on or off."""
+    """A mode with the graphed draft switched on or off."""
 
     graphs: bool = False
-    cudnn: bool = True
 
     def generate(self, target: Any, **kwargs: Any) -> Tensor:
-        attention = contextlib.nullcontext() if self.cudnn else sdpa_kernel(_NOT_CUDNN)
-        with mock.patch.dict(os.environ, {capture.SWITCH: str(int(self.graphs))}), attention:
+        with mock.patch.dict(os.environ, {capture.SWITCH: str(int(self.graphs))}):
             return super().generate(target, **kwargs)
 
 
@@ -65,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     batch = Batch("counting", counting_prompts(args.batch_size, args.prompt_tokens, target))
     settings = dict(max_new_tokens=args.tokens, do_sample=False)
     benchmark = Benchmark(target, _modes(target, draft, args), [batch], settings)
-    with taped() if args.tiny else contextlib.nullcontext(), warnings.catch_warnings(record=True) as caught:
+    with taped() if args.tiny else sdpa_kernel(_NOT_CUDNN), warnings.catch_warnings(record=True) as caught:
         results = benchmark.run(args.repeats, warm_up_tokens=None)
     results.notes += [str(warning.message) for warning in caught if "hf_specsample" in str(warning.message)]
 
@@ -110,9 +108,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _modes(target: Any, draft: Any, args: argparse.Namespace) -> list[Mode]:
-    def ours(name: str, model: Any, *, graphs: bool = False, cudnn: bool = True, **settings: Any) -> list[Mode]:
+    def ours(name: str, model: Any, *, graphs: bool = False, **settings: Any) -> list[Mode]:
         modes = plan([Guesser(name, {"assistant_model": model} | settings)], ("auto",), args.lengths, do_sample=False)
-        return [Switched(**vars(mode), graphs=graphs, cudnn=cudnn) for mode in modes if mode.draft]
+        return [Switched(**vars(mode), graphs=graphs) for mode in modes if mode.draft]
 
     ways = {way for way in args.ways if args.compile or not way.startswith("compiled")}
     modes = plan([], ("plain",), (), do_sample=False)
@@ -123,8 +121,6 @@ def _modes(target: Any, draft: Any, args: argparse.Namespace) -> list[Mode]:
     if "head" in ways:
         head = scripted_head(target, args.agreement, min(HEAD_VOCAB, target.config.vocab_size))
         modes += [*ours("eager head", head), *ours("graphed head", head, graphs=True)]
-    if "no-cudnn" in ways:  # it plans anew for each shape
-        modes += [Switched("plain, no cuDNN", cudnn=False), *ours("graphed, no cuDNN", draft, graphs=True, cudnn=False)]
     if "compiled-plain" in ways:
         modes.append(Mode("compiled plain", arguments=STATIC))
     if "compiled" in ways:

@@ -23,6 +23,7 @@ from hf_specsample.bench import files
 
 FORMAT_VERSION = 1
 ON_THE_CPU = "GPU_CHECK_TINY"  # tells the tests
+SECONDS = 450  # for all parts together; the imports come on top
 _ROOT = Path(__file__).parents[1]
 _KEPT_OUTPUT = 6000  # characters
 
@@ -42,11 +43,12 @@ def _speed(*arguments: str) -> list[str]:
 
 
 PARTS = [
-    Part("tests", 90, _TESTS),
-    Part("8b", 110, _speed("--shapes=8b", "--tokens=100", "--ways", "eager", "graphed", "head", "no-cudnn")),
-    Part("demo", 60, _speed("--shapes=demo", "--tokens=100", "--ways", "eager", "graphed")),
-    Part("8b-compiled", 110, _speed("--shapes=8b", "--tokens=100", "--ways", "compiled-plain")),
-    Part("demo-compiled", 90, _speed("--shapes=demo", "--tokens=100", "--ways", "compiled-plain")),
+    Part("tests", 110, _TESTS),
+    Part("8b", 110, _speed("--shapes=8b", "--tokens=100", "--ways", "graphed", "head")),
+    Part("8b-eager", 90, _speed("--shapes=8b", "--tokens=60", "--ways", "eager")),
+    Part("demo", 100, _speed("--shapes=demo", "--tokens=60", "--ways", "eager", "graphed")),
+    Part("8b-compiled", 200, _speed("--shapes=8b", "--tokens=100", "--ways", "compiled-plain")),
+    Part("demo-compiled", 200, _speed("--shapes=demo", "--tokens=100", "--ways", "compiled-plain")),
 ]
 TINY = [Part("tests", 600, _TESTS), Part("tiny", 600, _speed("--tiny", "--tokens=32", "--prompt-tokens=8"))]
 
@@ -56,8 +58,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     environment = dict(gpus=gpus, torch=str(torch.__version__), transformers=tf.__version__)
     report: dict[str, Any] = dict(version=FORMAT_VERSION, tiny=args.tiny, environment=environment, parts={})
+    deadline = time.monotonic() + SECONDS
     for part in TINY if args.tiny else [part for part in PARTS if part.name in args.parts]:
-        result = report["parts"][part.name] = _run(part, is_tiny=args.tiny)
+        seconds = min(part.seconds, deadline - time.monotonic())
+        result = report["parts"][part.name] = _run(part._replace(seconds=seconds), is_tiny=args.tiny)
         print(f"{part.name}: {result['outcome']} in {result['seconds']:.0f} s", result["output"], sep="\n", flush=True)
         files.save_json(args.json, report)
     print(f"The report is in {args.json}.")
@@ -82,6 +86,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def _run(part: Part, *, is_tiny: bool) -> dict[str, Any]:
     environment = os.environ | {ON_THE_CPU: str(int(is_tiny)), "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
+    environment["USE_HUB_KERNELS"] = "0"  # or `from_pretrained` on a GPU would want to download some
     environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:

@@ -48,6 +48,16 @@ def test_a_part_that_crashes_or_hangs_loses_nothing_else(tmp_path, monkeypatch):
     assert [part["outcome"] for part in parts] == ["failed", "timed out", "passed"]
 
 
+def test_the_parts_share_one_time_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        gpu_check, "TINY", [gpu_check.Part(name, 60, ["-c", "import time; time.sleep(30)"]) for name in "ab"]
+    )
+    monkeypatch.setattr(gpu_check, "SECONDS", 1)
+    assert gpu_check.main(["--tiny", f"--json={tmp_path / 'out.json'}"]) == 1
+    parts = json.loads((tmp_path / "out.json").read_text())["parts"].values()
+    assert [part["outcome"] for part in parts] == ["timed out"] * 2
+
+
 def test_the_gpu_benchmark_does_not_build_8b_weights_on_a_cpu(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(SystemExit):
