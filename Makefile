@@ -5,18 +5,19 @@ OLDEST := .transformers-oldest
 SPECULATORS := .speculators
 CALLERS := .venv-callers
 DEMO := .venv-demo
-# PyPI's torch for Linux brings gigabytes of CUDA libraries, which the demo does not use.
-CPU_TORCH ?= --extra-index-url https://download.pytorch.org/whl/cpu
+# PyPI's torch for Linux brings gigabytes of CUDA libraries, which only an NVIDIA GPU can use.
+CPU_TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null),,--extra-index-url https://download.pytorch.org/whl/cpu)
+DEMO_DEVICE ?= $$($(DEMO)/bin/python -c "import torch; print('cuda:0' if torch.cuda.is_available() else 'cpu')")
 # Toy models gain nothing from threads, and spinning ones would slow the other test process.
 IN_PARALLEL := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 SEEDS ?= 0 2000
 
 .PHONY: demo test test-oldest test-speculators test-callers test-aarch64 sweep scenarios
 
-# On the CPU: on a GPU this draft has too many layers to pay.
+# Never on an Apple GPU: without a CUDA graph this draft has too many layers to pay.
 demo: $(DEMO)/.ready
 	$(DEMO)/bin/hf-specsample generate --target HuggingFaceTB/SmolLM2-1.7B-Instruct \
-		--draft HuggingFaceTB/SmolLM2-135M-Instruct --device-map cpu --max-new-tokens 96 --compare \
+		--draft HuggingFaceTB/SmolLM2-135M-Instruct --device-map $(DEMO_DEVICE) --max-new-tokens 96 --compare \
 		"Write a Python function that checks whether a number is prime."
 
 test: $(READY)

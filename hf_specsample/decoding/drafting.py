@@ -73,9 +73,15 @@ def _model_drafter(request: Request, target: Target, rows: Rows, sampler: Sample
     conversation = _conversation(owner, target.cache, request.early_exit)
     prompt = functools.partial(draft_prompt, request, draft, target, rows.ids, conversation.get("text"))
     options |= dict(prompt=prompt, conversation=conversation, depth=target.longest + 1)
-    if request.draft is not None and not is_graphed and "static" not in options:
-        hint_if_too_deep(target.model, owner)
-    return [(GraphedDrafter if is_graphed else ModelDrafter)(draft, sampler.draw, **options)]
+
+    def on_eager() -> None:
+        if request.draft is not None and "static" not in options:
+            hint_if_too_deep(target.model, owner)
+
+    if is_graphed:
+        return [GraphedDrafter(draft, sampler.draw, on_eager=on_eager, **options)]
+    on_eager()
+    return [ModelDrafter(draft, sampler.draw, **options)]
 
 
 def _draft_model(request: Request, target: tf.PreTrainedModel) -> torch.nn.Module:

@@ -1,1 +1,1 @@
-"""Replaying a draft's step as a CUDA graph, as launching its kernels one by one costs more than running them."""
+"""What a GPU needs: above all a draft's step as a CUDA graph, as launching kernels costs more than running them."""

@@ -15,7 +15,8 @@ def hint_if_too_deep(target: tf.PreTrainedModel, draft: tf.PreTrainedModel) -> N
         return
     layers, draft_layers = _layers(target), _layers(draft)
     if layers and draft_layers >= _TOO_DEEP * layers and not any(map(compat.is_compiled_by_user, draft.modules())):
-        graph = f", or a CUDA graph of this one ({capture.SWITCH}=1)" if device.type in capture.DEVICE_TYPES else ""
+        is_switched_off = device.type in capture.DEVICE_TYPES and not capture.is_on(device)
+        graph = f", or a CUDA graph of this one (unset {capture.SWITCH})" if is_switched_off else ""
         warn_once(
             target,
             f"hf_specsample: the draft has {draft_layers} layers and the target {layers}. On a fast GPU a step costs "

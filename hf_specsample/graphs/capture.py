@@ -27,7 +27,7 @@ class Unfit(Exception):
 
 
 def is_on(device: torch.device) -> bool:
-    return device.type in DEVICE_TYPES and os.environ.get(SWITCH) == "1"
+    return device.type in DEVICE_TYPES and os.environ.get(SWITCH) != "0"
 
 
 def captured(step: Step, device: torch.device) -> Step:

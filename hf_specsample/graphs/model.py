@@ -1,6 +1,7 @@
 """A draft model whose steps are replayed, and its drafter."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,7 +24,11 @@ _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 class GraphedDrafter(ModelDrafter):
-    """Where there can be no graph, it is an ordinary `ModelDrafter`."""
+    """Where there can be no graph, it calls `on_eager` and is an ordinary `ModelDrafter`."""
+
+    def __init__(self, *args: Any, on_eager: Callable[[], None], **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._on_eager = on_eager
 
     def propose(self, rows: Rows, draft: Draft) -> None:
         if self._model is None or isinstance(self._model, GraphedModel):
@@ -39,6 +44,7 @@ class GraphedDrafter(ModelDrafter):
             capture.warn_eager(self._base, reason)
         elif (model := GraphedModel(self._base)).open(len(ids), length, inputs.get("attention_mask"), held):
             return model
+        self._on_eager()
         return super()._new_model(ids, inputs, held, length)
 
 

@@ -20,7 +20,7 @@ def tapes(monkeypatch):
             self.replays += 1
             return super().__call__()
 
-    monkeypatch.setenv(capture.SWITCH, "1")
+    monkeypatch.delenv(capture.SWITCH, raising=False)
     monkeypatch.setattr(tape, "Tape", Counted)
     with tape.taped():
         yield made

@@ -43,7 +43,7 @@ def test_every_round_goes_as_with_the_eager_draft(tapes, monkeypatch, kind, sett
     graphed = course(target, draft, **call)
     assert len(tapes) == (1 if "repetition_penalty" in call else 2)
     assert all(tape.replays > 12 for tape in tapes)
-    monkeypatch.delenv(capture.SWITCH)
+    monkeypatch.setenv(capture.SWITCH, "0")
     assert graphed == course(target, draft, **call)
 
 

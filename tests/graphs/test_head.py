@@ -32,5 +32,5 @@ def test_its_distributions_are_the_eager_heads_over_two_turns_and_a_growing_cach
 
     graphed = distributions()
     assert len(tapes) == 3 and all(tape.replays > 8 for tape in tapes)
-    monkeypatch.delenv(capture.SWITCH)
+    monkeypatch.setenv(capture.SWITCH, "0")
     torch.testing.assert_close(graphed, distributions(), atol=1e-4, rtol=1e-3)

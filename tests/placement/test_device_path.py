@@ -20,6 +20,8 @@ SAMPLED = dict(do_sample=True, temperature=0.8, top_k=20, top_p=0.9, min_p=0.01,
 
 @pytest.fixture
 def cuda(monkeypatch):
+    """With an eager draft, unless a test unsets the switch."""
+    monkeypatch.setenv(capture.SWITCH, "0")
     return SimulatedCuda(monkeypatch)
 
 
@@ -75,7 +77,7 @@ def test_a_tuned_length_adds_at_most_one_wait_for_each_draft_token(cuda):
 @pytest.mark.parametrize("lengths", [(7,), (7, 4)], ids=["single", "padded"])
 @pytest.mark.parametrize("sampling", [{}, dict(do_sample=True, temperature=0.8, top_p=0.9)], ids=["greedy", "sampled"])
 def test_a_default_round_with_a_graphed_draft_waits_once_in_all(cuda, monkeypatch, sampling, lengths):
-    monkeypatch.setenv(capture.SWITCH, "1")
+    monkeypatch.delenv(capture.SWITCH)
     target, draft = map(place, toys.pair(noise=0.08))
     with taped(), priced():
         call = dict(assistant_model=draft, count_steps=False, **sampling)
@@ -90,6 +92,16 @@ def test_a_draft_as_deep_as_its_target_on_a_gpu_gets_one_hint(cuda, recwarn, lay
     target, draft = place(toys.causal_lm()), place(toys.causal_lm(num_hidden_layers=layers), device)
     run(cuda, target, assistant_model=draft, num_assistant_tokens=2)
     assert sum("a trained head" in str(warning.message) for warning in recwarn) == hints
+
+
+@pytest.mark.parametrize(("is_hooked", "hints"), [(False, 0), (True, 1)], ids=["graphed", "no graph"])
+def test_by_default_only_a_deep_draft_that_gets_no_graph_gets_the_hint(cuda, monkeypatch, recwarn, is_hooked, hints):
+    monkeypatch.delenv(capture.SWITCH)
+    target, draft = map(place, toys.pair())
+    with taped():
+        run(cuda, target, assistant_model=draft, num_assistant_tokens=2, count_steps=is_hooked)
+    messages = [str(warning.message) for warning in recwarn if "a trained head" in str(warning.message)]
+    assert len(messages) == hints and not any(capture.SWITCH in message for message in messages)
 
 
 def test_drafting_is_timed_with_device_events_that_have_already_passed(cuda):
