@@ -40,7 +40,8 @@ def decode(
     sampler = Sampler(processors, bool(config.do_sample), rule_of(request.config), request.generator(ids.device), ranks)
     request.stats.verification = sampler.rule
     pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
-    rows = Rows(ids, request.stats, padding=compat.pad_token(config) if pads else None, max_length=criteria.max_length)
+    padding = compat.pad_token(config) if pads else None
+    rows = Rows(ids, request.stats, padding=padding, ends=config.eos_token_id, max_length=criteria.max_length)
 
     length = request.config.draft_length
     target = Target(model, config, kwargs, ranks.agree_on(LONGEST if length == "auto" else length))

@@ -14,14 +14,21 @@ from .draft import UNDECIDED, Draft
 
 class Rows:
     def __init__(
-        self, prompt: Tensor, stats: SpeculativeStats, *, padding: int | None = None, max_length: int | None = None
+        self,
+        prompt: Tensor,
+        stats: SpeculativeStats,
+        *,
+        padding: int | None = None,
+        ends: int | list[int] | None = None,
+        max_length: int | None = None,
     ) -> None:
-        """`padding` fills finished rows; with None they go on being sampled, as in plain `generate`."""
+        """`padding` fills rows after one of the `ends`; with None they go on being sampled, as in plain `generate`."""
         self.ids = prompt  # [batch, length], the committed tokens
         self.texts: list[list[int]] = prompt.tolist()  # on the host: each row's committed tokens, then decided ones
         self.max_length = max_length or sys.maxsize
         self.vocab = sys.maxsize  # the target's, once it has read the prompt
         self._padding = padding
+        self._ends = np.asarray([] if ends is None else ends)
         self._stats = stats
         self._finished = [False] * len(prompt)
         # For each decided token that waits to be committed: its origin, and its place in the draft that it met.
@@ -50,6 +57,13 @@ class Rows:
         is_open = decided == UNDECIDED
         on_device = None if is_open.all() else upload(torch.from_numpy(decided), self.ids.device)
         return Draft(self.ids, self.length, self.vocab, is_open[:, :room], on_device, planned=room)
+
+    def end_in(self, draft: Draft) -> bool:
+        """Whether `draft` ends every row. A model is often sure of what follows its reply, and would draft on."""
+        if not self.may_end_early or not draft.ids.is_cpu:  # elsewhere, to look would wait for the device
+            return False
+        has_end = np.isin(draft.tokens.numpy(), self._ends).any(1)
+        return bool(has_end.any() and (has_end | ~draft.open.any(1)).all())
 
     def count_round(self, draft: Draft) -> None:
         self._stats.rounds += 1

@@ -91,6 +91,8 @@ class TunedPlanner(Planner):
                 chances[:, draft.length - 1] = self._known.acceptance[drafter.name].chances(confidence)
             if draft.length < least or self._is_probe:
                 return draft.length < least
+            if rows.end_in(draft):
+                return False
             return bool(self._worth(drafter, chances, draft)[draft.length :].argmax() > 0)
 
         best = 0 if self._is_probe else int(self._worth(drafter, chances, draft).argmax())

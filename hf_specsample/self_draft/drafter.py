@@ -5,8 +5,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from ..config import SpeculativeConfig, uses_lookup
 from ..drafters.base import Drafter, Draw
 from ..drafters.draft import Draft
@@ -43,8 +41,6 @@ class SelfDrafter(Drafter):
         self._target = target
         self._layers = layers
         self._draw = draw
-        ends = target.config.eos_token_id
-        self._ends = np.asarray([] if ends is None else ends)
 
     def propose(self, rows: Rows, draft: Draft) -> None:
         self.has_failed = True  # unless it gets to the end
@@ -52,16 +48,9 @@ class SelfDrafter(Drafter):
         with model.with_tables(), contextlib.ExitStack() as ending:
             step = fused and fused.open(self._target, draft.room)
             step = step or ending.enter_context(module_steps(model.view, self._target))
-            while not self._has_ended(rows, draft) and draft.wants_more():
+            while not rows.end_in(draft) and draft.wants_more():
                 self._add_column(step, draft)
         self.has_failed = False
-
-    def _has_ended(self, rows: Rows, draft: Draft) -> bool:
-        """A model is often sure of what follows its reply, so confidence alone would draft on for nothing."""
-        if not rows.may_end_early or not draft.length:
-            return False
-        has_end = np.isin(draft.tokens.numpy(), self._ends).any(1)
-        return bool((has_end | ~draft.open.any(1)).all())
 
     def _add_column(self, step: Step, draft: Draft) -> None:
         self._draw(draft, step(draft.ids))

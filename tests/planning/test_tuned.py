@@ -19,7 +19,7 @@ from hf_specsample.planning.tuned import LONGEST, TunedPlanner
 
 from .. import toys
 from ..clocks import Time, priced
-from ..oracle import GREEDY, assert_same
+from ..oracle import GREEDY, assert_same, plain
 
 RIGHT, WRONG = 1, 2
 
@@ -197,3 +197,14 @@ def test_a_draft_reads_a_long_prompt_only_if_the_tokens_to_come_repay_it(prompt,
     with priced():
         assert_same(target, draft, **kwargs, **toys.prompts(prompt))
     assert bool(passes) == reads
+
+
+@pytest.mark.parametrize("lengths", [(7,), (7, 4)], ids=["single", "padded"])
+def test_no_draft_goes_past_the_end_of_the_reply(lengths):
+    target, draft = toys.pair(noise=0)
+    kwargs = dict(toys.prompts(*lengths), **GREEDY, max_new_tokens=40, config=dict(lookup=False), seeds=[0])
+    ends = plain(target, **toys.prompts(*lengths), **GREEDY)[:, 7 + 3].tolist()
+    with priced(step=0.001, column=0.001):
+        assert len(assert_same(target, draft, **kwargs).accepted_by_position) > 8  # long drafts pay
+        stats = assert_same(target, draft, **kwargs, eos_token_id=ends)
+    assert 0 < stats.drafted <= 3 * len(lengths)
