@@ -66,9 +66,11 @@ class Contest:
 
 
 def measure(contest: Contest, batches: dict[str, list[list[int]]], args: argparse.Namespace) -> Timings:
+    # Rows of several lengths, as the first call with padding pays for a self-check of its own.
+    warm_up = [WARM_UP.encode(contest.tokenizer)[row % 2 :] for row in range(args.batch_size)]
     for way in args.ways:
         if way not in ENGINES:
-            contest.time(way, [WARM_UP.encode(contest.tokenizer)] * args.batch_size, WARM_UP_TOKENS)
+            contest.time(way, warm_up, WARM_UP_TOKENS)
     timings: Timings = {way: {} for way in args.ways}
     order = list(args.ways)
     for label, rows in batches.items():

@@ -85,7 +85,9 @@ class Benchmark:
         inputs = self.results.batches[0].inputs
         if tokens is None:
             return inputs | self._settings
-        columns = slice(tokens) if self._target.config.is_encoder_decoder else slice(-tokens, None)
+        every = range(self.results.batches[0].length)
+        # The first column keeps a decoder's padding, for which the first call pays a self-check of its own.
+        columns = list(every[:tokens]) if self._target.config.is_encoder_decoder else [0, *every[-tokens:][1:]]
         length = min(tokens, self._settings["max_new_tokens"])
         if self.results.batches[0].is_text:
             inputs = {name: value[:, columns] for name, value in inputs.items()}

@@ -13,6 +13,7 @@ from hf_specsample.bench.report import build_report
 from hf_specsample.bench.runner import Benchmark, Heat, Results
 from hf_specsample.bench.timing import Run, time_call
 from hf_specsample.bench.workload import Batch
+from hf_specsample.memory import memory_of
 from tests import toys
 
 from .clock import FakeClock
@@ -128,6 +129,13 @@ def test_a_failure_in_stock_early_exit_leaves_the_target_whole():
     assert results.modes == [OFF]
     assert "no early exit here" in results.notes[0]
     assert target.config.num_hidden_layers == 2
+
+
+def test_the_warm_up_pays_for_the_self_check_of_a_padded_batch():
+    (target, draft), counts = toys.pair(), []
+    benchmark = Benchmark(target, modes_for(draft, [], [2]), [Batch("only", toys.prompts(30, 20))], GREEDY)
+    benchmark.run(1, announce=lambda _: counts.append(len(memory_of(target).findings)))
+    assert counts == [1] == [len(memory_of(target).findings)]
 
 
 def test_modes_take_turns_in_rotating_order_after_a_warm_up(monkeypatch):
