@@ -7,6 +7,9 @@ import huggingface_hub
 import pytest
 import torch
 
+from hf_specsample import compat
+from hf_specsample.cli import serve
+
 from .logs import swallowed_errors
 
 pytest.register_assert_rewrite("tests.oracle")
@@ -52,3 +55,16 @@ def why_the_hub_is_out_of_reach():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("hub") and (reason := why_the_hub_is_out_of_reach()):
         pytest.skip(f"the Hub is out of reach ({reason})")
+
+
+@pytest.fixture
+def sources(monkeypatch):
+    """`serve` stops where the server would start, and its source of models is put here."""
+    sources = []
+    monkeypatch.setattr(compat, "require_server", lambda: None)
+    monkeypatch.setattr(compat, "run_server", lambda source, listener, **settings: sources.append(source))
+    monkeypatch.setattr(serve.terminal, "show", lambda log: None)
+    monkeypatch.setattr(serve.terminal, "shorten_warnings", lambda: None)
+    monkeypatch.setenv(serve.terminal.TRACEBACK, "")
+    yield sources
+    logging.disable(logging.NOTSET)

@@ -11,6 +11,7 @@ import transformers as tf
 
 import hf_specsample
 from hf_specsample import compat, last_stats
+from hf_specsample.cli.main import main
 
 from .. import families
 from ..oracle import plain
@@ -26,6 +27,7 @@ def saved(kind, folder):
     """A target's folder, and the name of its head."""
     pair = toys.pair(kind)
     if pair.head is None:
+        tokenizer().save_pretrained(pair.target.config.name_or_path)
         return pair.target.config.name_or_path, "mtp"
     pair.target.save_pretrained(folder / "target")
     tokenizer().save_pretrained(folder / "target")
@@ -43,7 +45,10 @@ def assert_drafts(target, **kwargs):
     assert output.tolist() == type(target).generate(target, **INPUTS, use_mtp=False).tolist()
 
 
-@pytest.mark.parametrize("kind", ["eagle3", "mtp", "gemma4", "dflash"])
+every_kind = pytest.mark.parametrize("kind", ["eagle3", "mtp", "gemma4", "dflash"])
+
+
+@every_kind
 def test_by_load_pair_and_by_name(tmp_path, kind):
     folder, name = saved(kind, tmp_path)
     target, head, _ = hf_specsample.load_pair(folder, name)
@@ -55,6 +60,29 @@ def test_by_load_pair_and_by_name(tmp_path, kind):
     del target
     gc.collect()
     assert freed() is None
+
+
+@every_kind
+def test_by_bench(tmp_path, kind):
+    folder, name = saved(kind, tmp_path)
+    (tmp_path / "prompts.txt").write_text("one two\n", encoding="utf-8")
+    flags = ["--target", folder, "--draft", name, "--prompts", tmp_path / "prompts.txt", "--json", tmp_path / "report"]
+    flags += ["--modes", "plain", "--draft-length", 2, "--max-new-tokens", 8, "--repeats", 1]
+    assert main(["bench", *map(str, flags)]) == 0
+    mode = json.loads((tmp_path / "report").read_bytes())["modes"][-1]
+    assert mode["matches_plain"] and mode["acceptance_rate"] is not None
+
+
+@every_kind
+def test_by_serve(tmp_path, sources, kind):
+    folder, name = saved(kind, tmp_path)
+    assert main(["serve", "--port", "0", "--target", folder, "--draft", name, "--draft-length", "2"]) == 0
+    (source,) = sources
+    served = source.model()
+    output = served.generate(**INPUTS)
+    stats = last_stats(served._target)
+    assert stats.drafted and stats.fallback is None
+    assert output.tolist() == plain(toys.pair(kind).target, **INPUTS).tolist()
 
 
 def test_a_hub_repository_whose_config_claims_a_plain_llama(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -45,3 +46,14 @@ found, preloaded = threads._openmp(), ctypes.CDLL({str(library)!r}).GOMP_paralle
 assert ctypes.c_size_t.from_buffer(found).value == ctypes.c_size_t.from_buffer(preloaded).value
 """
     subprocess.run([sys.executable, "-c", program], env=os.environ | {"LD_PRELOAD": str(library)}, check=True)
+
+
+def test_another_process_with_other_threads_and_passes_gives_the_same_bits(tmp_path):
+    program = f"""
+import torch
+from tests.kernels.test_threads import llama, logits_of
+torch.set_num_threads(3)
+torch.save(logits_of(llama(vocab_size=256).bfloat16(), [100, 101, 102, 110]), {str(tmp_path / "logits")!r})
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[2], check=True)
+    assert torch.equal(torch.load(tmp_path / "logits"), logits_of(llama(vocab_size=256).bfloat16(), [100, 105, 110]))

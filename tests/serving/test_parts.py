@@ -1,6 +1,5 @@
 """What the server is given, without starting one."""
 
-import logging
 import socket
 
 import pytest
@@ -8,7 +7,6 @@ import torch
 import transformers as tf
 
 from hf_specsample import compat, last_stats
-from hf_specsample.cli import serve
 from hf_specsample.cli.main import main
 from hf_specsample.serving import guards
 
@@ -32,17 +30,9 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture
-def sources(folder, monkeypatch):
-    """The command stops where the server would start, and its source of models is put here."""
-    sources = []
+def sources(sources, folder, monkeypatch):
     monkeypatch.chdir(folder)
-    monkeypatch.setattr(compat, "require_server", lambda: None)
-    monkeypatch.setattr(compat, "run_server", lambda source, listener, **settings: sources.append(source))
-    monkeypatch.setattr(serve.terminal, "show", lambda log: None)
-    monkeypatch.setattr(serve.terminal, "shorten_warnings", lambda: None)
-    monkeypatch.setenv(serve.terminal.TRACEBACK, "")
-    yield sources
-    logging.disable(logging.NOTSET)
+    return sources
 
 
 @pytest.mark.parametrize(
