@@ -175,11 +175,9 @@ def runs_compiled(model: tf.PreTrainedModel, config: tf.GenerationConfig, kwargs
     return compiles(model, config, kwargs) or any(map(is_compiled_by_user, model.modules()))
 
 
-def room_for_more_graphs(
-    model: tf.PreTrainedModel, config: tf.GenerationConfig, kwargs: dict[str, Any]
-) -> contextlib.AbstractContextManager[Any]:
+def room_for_more_graphs(*, is_compiled: bool) -> contextlib.AbstractContextManager[Any]:
     """torch compiles a function in eight versions at most, and with `fullgraph` raises at the ninth."""
-    if not runs_compiled(model, config, kwargs):
+    if not is_compiled:
         return contextlib.nullcontext()
     settings = torch._dynamo.config
     return settings.patch(cache_size_limit=_MORE_GRAPHS * settings.cache_size_limit)

@@ -53,12 +53,14 @@ def decode(
     drafters = [Guarded(drafter, request.fall_back) for drafter in made if ranks.leads]
     output = Output(target, rows, criteria, request.streamer, ranks)
     clock = Clock(ids.device)
-    planner = _planner(request, target, rows, drafters, sampler, clock)
+    is_compiled = compat.runs_compiled(model, config, kwargs)
+    lengths = bucket_lengths(target.longest) if is_compiled else []
+    planner = _planner(request, target, rows, drafters, sampler, clock, lengths)
 
     sampler.noise.advance(rows.length)
-    cudnn_switch = cudnn.switch(ids.device, is_compiled=compat.runs_compiled(model, config, kwargs))
+    cudnn_switch = cudnn.switch(ids.device, is_compiled=is_compiled)
     try:
-        with compat.room_for_more_graphs(model, config, kwargs), cudnn_switch as switch_cudnn_off:
+        with compat.room_for_more_graphs(is_compiled=is_compiled), cudnn_switch as switch_cudnn_off:
             for column in rounds(target, drafters, planner, sampler, rows, ranks):
                 switch_cudnn_off()  # not before the first token: the prompt is read as plain `generate` reads it
                 with clock.paused():
@@ -75,10 +77,15 @@ def decode(
 
 
 def _planner(
-    request: Request, target: Target, rows: Rows, drafters: Sequence[Guarded], sampler: Sampler, clock: Clock
+    request: Request,
+    target: Target,
+    rows: Rows,
+    drafters: Sequence[Guarded],
+    sampler: Sampler,
+    clock: Clock,
+    lengths: Sequence[int],
 ) -> Planner:
     model = target.model
-    lengths = bucket_lengths(target.longest) if compat.runs_compiled(model, target.config, target.prompt_kwargs) else ()
     if request.config.draft_length != "auto":
         return Planner(drafters, clock, request.stats, lengths)
     draws = (sampler.do_sample, sampler.ignores_draft)

@@ -22,7 +22,10 @@ class Rows:
         ends: int | list[int] | None = None,
         max_length: int | None = None,
     ) -> None:
-        """`padding` fills rows after one of the `ends`; with None they go on being sampled, as in plain `generate`."""
+        """`padding` fills finished rows; with None they go on being sampled, as in plain `generate`.
+
+        `ends` are the end-of-sequence tokens.
+        """
         self.ids = prompt  # [batch, length], the committed tokens
         self.texts: list[list[int]] = prompt.tolist()  # on the host: each row's committed tokens, then decided ones
         self.max_length = max_length or sys.maxsize
