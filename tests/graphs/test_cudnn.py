@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import hf_specsample
 from hf_specsample.graphs import capture, cudnn
 from tests import toys
+from tests.clocks import priced
 from tests.placement.simulated import SimulatedCuda, place
 
 CUDA = torch.device("cuda:0")
@@ -35,6 +36,16 @@ def states(monkeypatch, device="cuda:0", fail_at=None):
 
 def test_it_is_off_from_the_first_token_to_the_end_of_the_call(monkeypatch):
     assert states(monkeypatch) == [True, False, False, False] and is_on()
+
+
+def test_the_default_call_in_bfloat16_has_it_off_in_every_pass_after_the_prompt(monkeypatch, tapes):
+    (target, draft), seen = (place(model.bfloat16()) for model in toys.pair(noise=0)), []
+    target.register_forward_pre_hook(lambda *_: seen.append(is_on()))
+    with SimulatedCuda(monkeypatch), priced():
+        ids = toys.prompts()["input_ids"].to(CUDA)
+        hf_specsample.generate(target, input_ids=ids, assistant_model=draft, max_new_tokens=24)
+    assert hf_specsample.last_stats(target).accepted and any(tape.replays for tape in tapes)
+    assert seen[0] and not any(seen[1:]) and is_on()
 
 
 def test_it_is_put_back_after_an_interruption(monkeypatch):

@@ -199,6 +199,16 @@ def test_a_draft_reads_a_long_prompt_only_if_the_tokens_to_come_repay_it(prompt,
     assert bool(passes) == reads
 
 
+def test_the_default_call_in_bfloat16_drafts_no_further_than_its_end():
+    target, draft = (model.bfloat16() for model in toys.pair(noise=0))
+    call = dict(input_ids=toys.prompts(7)["input_ids"], assistant_model=draft, **GREEDY, max_new_tokens=40)
+    with priced(step=0.001, column=0.001):
+        text = hf_specsample.generate(target, **call)
+        ended = hf_specsample.generate(target, **call, eos_token_id=text[0, 7 + 3].item())
+    assert torch.equal(ended, text[:, : 7 + 4])
+    assert 0 < hf_specsample.last_stats(target).drafted <= 3
+
+
 @pytest.mark.parametrize("lengths", [(7,), (7, 4)], ids=["single", "padded"])
 def test_no_draft_goes_past_the_end_of_the_reply(lengths):
     target, draft = toys.pair(noise=0)
