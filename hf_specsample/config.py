@@ -32,6 +32,8 @@ class SpeculativeConfig:
         seed: Sample from a private generator with this seed rather than from torch's global one.
         draft: "self" for a 4-bit copy of the target, "mtp" for its own prediction layers, or the Hub name or folder of
             a draft, which is loaded once for a target. A call's `assistant_model` goes before it.
+        trust_hooks: Your word that the hooks on the target treat every token alike, and may see rejected ones. Without
+            it, a target with a hook of yours decodes a token at a time.
     """
 
     draft_length: int | Literal["auto"] = "auto"
@@ -40,6 +42,7 @@ class SpeculativeConfig:
     fast_kernels: bool = True
     seed: int | None = None
     draft: str | None = None
+    trust_hooks: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.draft, os.PathLike):
@@ -53,6 +56,7 @@ class SpeculativeConfig:
             "fast_kernels": (isinstance(self.fast_kernels, bool), "True or False"),
             "seed": (self.seed is None or (is_count(self.seed) and self.seed < 2**64), "None or from 0 to 2**64 - 1"),
             "draft": (self.draft is None or is_named, 'None, "self", "mtp", a Hub name or a folder'),
+            "trust_hooks": (isinstance(self.trust_hooks, bool), "True or False"),
         }
         for name, (valid, expected) in checks.items():
             value = getattr(self, name)
