@@ -22,7 +22,7 @@ import transformers as tf
 import hf_specsample
 from hf_specsample import compat
 from hf_specsample.kernels.draft import fused_draft
-from hf_specsample.kernels.swap import fast_kernels
+from hf_specsample.runners.cpu.swap import fast_kernels
 from hf_specsample.prompts import Example
 from hf_specsample.text.tables import markdown
 

@@ -25,7 +25,7 @@ from hf_specsample.bench.report import build_report
 from hf_specsample.bench.runner import Benchmark
 from hf_specsample.bench.workload import Batch
 from hf_specsample.cli import values
-from hf_specsample.graphs import capture
+from hf_specsample.runners.cuda import capture
 from hf_specsample.text.tables import aligned
 
 from .scripted import counting_prompts, scripted_head, scripted_pair, shape

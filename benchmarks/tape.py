@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hf_specsample.graphs import capture
+from hf_specsample.runners.cuda import capture
 
 
 class Tape(TorchDispatchMode):

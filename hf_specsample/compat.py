@@ -1,6 +1,7 @@
 """The only file that knows private or version-dependent names in transformers and torch, and models by name."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import inspect
@@ -26,15 +27,12 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, load_state_dict
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import output_capturing
 
-from .memory import lock
-
 CACHE_NAMES: tuple[str, ...] = tuple(generation.ALL_CACHE_NAMES)
 # `past_key_values` became `cache` after 5.17.
 CACHE_KEYWORD = "cache" if "cache" in CACHE_NAMES else "past_key_values"
 REWINDS_RECURRENT_STATE = "kwargs" in inspect.signature(tf.Cache.activate_past_recording).parameters
 
 # Models whose wide passes go wrong in ways that a short self-check cannot see.
-SLIDE_BY_CACHE = {"moshi"}
 PLACE_WINDOW_BY_PASS = {"gpt_neo"}
 NORM_EACH_HEAD = {"qwen3"}  # its queries and keys, in an EAGLE-3 layer
 DROP_A_RULE_FOR_A_DRAFT = {"whisper"}  # `begin_suppress_tokens`
@@ -55,11 +53,20 @@ STATELESS_PROCESSORS = {getattr(tf, name, None) for name in _STATELESS_NAMES.spl
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_len", "n_positions")
 
+_WINDOW_NAMES = {
+    "sliding_attention": "sliding_window",
+    "chunked_attention": "attention_chunk_size",
+    "full_attention": "",
+}
+_PLAIN_LAYERS = [
+    getattr(cache_utils, name, None) for name in ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
+]
 _RECURRENT_LAYERS = ("linear_attention", "conv", "mamba", "mlp", "moe")
 
 # Attributes of a module.
 FORWARD_NAMES = {"forward", "_old_forward"}
 BOUND_TO_A_MODEL = {"generate", "_compiled_call", "_last_compile_config", "_compiled_call_impl"}
+WIRING = {"_parameters", "_modules", "_forward_hooks", "_forward_pre_hooks"}
 SET_BY_GENERATE = {"_output_capturing_hooks_installed", "_previous_max_cache_length"}
 SET_BY_GENERATE |= {"config", "generation_config"}  # and long to read
 
@@ -82,22 +89,23 @@ def base_model(model: Any) -> tf.PreTrainedModel:
 
 
 def prefill(
-    model: tf.PreTrainedModel,
-    ids: Tensor,
-    config: tf.GenerationConfig,
-    kwargs: dict[str, Any],
-    watch: Callable[[Any], None] | None = None,
+    model: Any, ids: Tensor, config: tf.GenerationConfig, kwargs: dict[str, Any], watch: Callable[[Any], None] | None
 ) -> Any:
-    """Stock's pass over the prompt. It returns the last chunk's outputs, and `watch` is shown each chunk's."""
-    reader = model if watch is None else _Watched(model, watch)
-    return type(model)._prefill(reader, ids, config, kwargs, not getattr(config, "is_assistant", False))
+    """Stock's pass over the prompt. It returns the last chunk's outputs, and `watch` is shown each chunk's.
+
+    `model` may be a PEFT wrapper, which then prepares the inputs.
+    """
+    base = base_model(model)
+    reader = base if watch is None and model is base else _Watched(model, watch)
+    return type(base)._prefill(reader, ids, config, kwargs, not config.is_assistant)
 
 
 class _Watched:
     """Stands in for a model. A hook would do too, but other threads would see it."""
 
-    def __init__(self, model: tf.PreTrainedModel, watch: Callable[[Any], None]) -> None:
-        self._model = model
+    def __init__(self, model: Any, watch: Callable[[Any], None] | None) -> None:
+        self.prepare_inputs_for_generation = model.prepare_inputs_for_generation
+        self._model = base_model(model)
         self._watch = watch
 
     def __getattr__(self, name: str) -> Any:
@@ -105,11 +113,46 @@ class _Watched:
 
     def __call__(self, **inputs: Any) -> Any:
         outputs = self._model(**inputs)
-        self._watch(outputs)
+        if self._watch is not None:
+            self._watch(outputs)
         return outputs
 
     def get_compiled_call(self, compile_config: Any) -> "_Watched":
         return self
+
+
+def is_callers(cache: Any) -> bool:
+    """Whether it was passed to `generate`, and not made there."""
+    return bool(getattr(cache, "_is_user_defined", False))
+
+
+def is_plain_dynamic(cache: Any) -> bool:
+    """Whether updating it does nothing but append keys and values, and let go of those that have left a window."""
+    if type(cache) is not tf.DynamicCache or cache.offloading:
+        return False
+    if any(type(layer) not in _PLAIN_LAYERS or getattr(layer, "record_past", False) for layer in cache.layers):
+        return False
+    return all(is_upstream(holder.update) for holder in (cache, *cache.layers))
+
+
+def cache_windows(cache: Any) -> list[int]:
+    """Each layer's sliding window, or 0."""
+    layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", ())
+    return [getattr(layer, "sliding_window", 0) for layer in layers]
+
+
+def filled_layers(cache: tf.DynamicCache) -> list[int]:
+    return [index for index, layer in enumerate(cache.layers) if layer.values is not None and layer.values.numel()]
+
+
+def fill_cached_layer(cache: tf.DynamicCache, index: int, keys: Tensor, values: Tensor, length: int) -> None:
+    """`length` also counts the tokens that have left its window."""
+    while len(cache.layers) <= index:
+        cache.layers.append(cache.layer_class_to_replicate())
+    layer = cache.layers[index]
+    if not layer.is_initialized:
+        layer.lazy_initialization(keys, values)
+    vars(layer).update(keys=keys, values=values, **{"cumulative_length": length} if layer.is_sliding else {})
 
 
 def cache_length(cache: Any) -> int:
@@ -160,16 +203,6 @@ def decoding_forward(
     return model.get_compiled_call(config.compile_config) if compiles(model, config, kwargs) else model
 
 
-@contextlib.contextmanager
-def uncompiled(model: torch.nn.Module) -> Iterator[None]:
-    """Passes in this block compile nothing. The switch is the process's, so threads take turns."""
-    if not any(map(is_compiled, model.modules())):
-        yield
-        return
-    with lock(), torch.compiler.set_stance("force_eager"):
-        yield
-
-
 def runs_compiled(model: tf.PreTrainedModel, config: tf.GenerationConfig, kwargs: dict[str, Any]) -> bool:
     """Whether this call's steps are compiled, by `generate` or by the user."""
     return compiles(model, config, kwargs) or any(map(is_compiled_by_user, model.modules()))
@@ -186,7 +219,7 @@ def room_for_more_graphs(*, is_compiled: bool) -> contextlib.AbstractContextMana
 def samples_past_the_end(model: tf.PreTrainedModel, config: tf.GenerationConfig, kwargs: dict[str, Any]) -> bool:
     """On Apple GPUs, and compiled on CUDA, plain `generate` learns a step late that all rows have ended."""
     cache, is_deferred = cache_in(kwargs), generation.DeferredStopCheck.is_supported
-    is_returned = config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
+    is_returned = config.return_dict_in_generate or is_callers(cache)
     asks = "is_compiled" in inspect.signature(is_deferred).parameters  # after 5.17
     options = {"is_compiled": compiles(model, config, kwargs)} if asks else {}
     return is_deferred(input_device(model), cache, is_returned, is_assistant=False, **options)
@@ -258,8 +291,28 @@ def is_pipelined(model: tf.PreTrainedModel) -> bool:
     return hasattr(model, "_pp_stage")
 
 
-def attention_kind(model: tf.PreTrainedModel) -> str:
-    return str(model.config._attn_implementation)
+def attention_kind(config: tf.PreTrainedConfig) -> str:
+    return str(config._attn_implementation)
+
+
+def with_attention_kind(config: tf.PreTrainedConfig, kind: str) -> tf.PreTrainedConfig:
+    config = copy.deepcopy(config)
+    config._attn_implementation = kind
+    return config
+
+
+def attention_layers(config: tf.PreTrainedConfig) -> list[tuple[str, int]] | None:
+    """Each layer's type and window, or 0. None unless all are ordinary attention, with one window for each type."""
+    text = config.get_text_config(decoder=True)
+    configs = layer_configs(text)
+    kinds = getattr(text, "layer_types", None) or [
+        next((kind for kind, name in _WINDOW_NAMES.items() if name and getattr(own, name, None)), "full_attention")
+        for own in configs
+    ]
+    if not set(kinds) <= _WINDOW_NAMES.keys():
+        return None
+    layers = [(kind, getattr(own, _WINDOW_NAMES[kind], None) or 0) for kind, own in zip(kinds, configs, strict=False)]
+    return layers if len(set(layers)) == len(set(kinds)) else None
 
 
 def sharing_group(model: tf.PreTrainedModel) -> "torch.distributed.ProcessGroup | None":
@@ -308,6 +361,21 @@ def rope_settings(model: tf.PreTrainedModel) -> list[dict[str, Any]]:
     """One entry for each kind of layer."""
     settings = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
     return [settings] if "rope_type" in settings else [part for part in settings.values() if isinstance(part, dict)]
+
+
+def rope_switches(model: tf.PreTrainedModel) -> list[int]:
+    """The lengths at which dynamic and long RoPE change their frequencies."""
+    ropes = rope_settings(model)
+    sizes = [rope.get("original_max_position_embeddings") for rope in ropes if rope["rope_type"] == "longrope"]
+    sizes += [context_size(model) for rope in ropes if rope["rope_type"] == "dynamic"]
+    return [size for size in sizes if size]
+
+
+def sparse_budgets(model: tf.PreTrainedModel) -> list[int]:
+    """The numbers of keys from which sparse attention begins to leave some out."""
+    config = model.config.get_text_config(decoder=True)
+    sizes = [getattr(config, name, None) for name in ("index_topk", "indexer_budget")]
+    return [size for size in sizes if isinstance(size, int) and size > 0]
 
 
 def embedding_rows(model: tf.PreTrainedModel) -> int:
@@ -384,15 +452,19 @@ def hooks(module: torch.nn.Module | None) -> list[Any]:
     return [hook for hook in found if not (getattr(hook, "__module__", None) or "").startswith("transformers.")]
 
 
-def functions_behind(kinds: set[type]) -> list[Any]:
-    """All that a monkeypatch may replace in a pass through modules of these classes, other than on the modules."""
-    classes = {base for kind in kinds for base in kind.__mro__}
-    sources = {kind.__module__ for kind in kinds if kind.__module__.startswith("transformers")}
-    owners = [*classes, *(sys.modules[name] for name in sources & sys.modules.keys()), torch.nn.functional]
-    values = [value for owner in owners for value in list(vars(owner).values())]
-    values += map(type, torch.overrides._get_current_function_mode_stack())
-    values += ALL_ATTENTION_FUNCTIONS.values()
-    return [value for value in values if isinstance(value, types.FunctionType | functools.partial | type)]
+def overrides() -> list[Any]:
+    """The attention functions and torch's function modes that are in force, but for our own."""
+    modes = [type(mode) for mode in torch.overrides._get_current_function_mode_stack()]
+    found = [*ALL_ATTENTION_FUNCTIONS.values(), *modes]
+    return [STOCK_SDPA if _home(value) == _OURS else value for value in found]
+
+
+def has_users_forward(module: torch.nn.Module, state: Mapping[str, Any]) -> bool:
+    """Whether `state`, its attributes, has a `forward` that no library put there."""
+    if (hook := state.get("_hf_hook")) is not None and not all(map(is_upstream, getattr(hook, "hooks", [hook]))):
+        return True
+    own = type(module).forward
+    return not all(is_upstream(state.get(name), end=own) for name in FORWARD_NAMES)
 
 
 def skip_hooks(view: torch.nn.Module) -> None:
@@ -446,6 +518,7 @@ MTP_MIXER = "hyper_connection_mixer"
 MISSING_MTP = "weights are missing"  # in the loader's error
 DROPS_MTP = {"qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"}  # their configs do not tell transformers of the layers
 EMBEDDING_NORM = "embed_norm"
+BEFORE_THE_NORM = {"tie_last_hidden_states": False}  # for the last of `hidden_states`
 # Neither is in 5.17, where a list for `output_hidden_states` counts otherwise and the last state is always normed.
 SELECTS_HIDDEN_STATES = hasattr(output_capturing, "selected_hidden_states")
 READS_DROPPED_MTP = hasattr(modeling_layers, "MtpLayerHC")
@@ -485,51 +558,35 @@ def mtp_cache(head: Any) -> tf.Cache:
     return cache_utils.MtpCache(config=head.config)
 
 
-def mtp_step(
-    head: Any,
-    layer: Any,
-    depth: int,
-    embeddings: Tensor,
-    states: Tensor,
-    positions: Tensor,
-    mask: Tensor | None,
-    cache: tf.Cache,
-) -> Tensor:
-    """One layer of an `MtpModel`. Its own `forward_layer` takes no padding `mask`, and is not in 5.17."""
-    config = layer_configs(head.config)[depth]
+def mtp_masks(
+    head: Any, depth: int, embeddings: Any, mask: Tensor | None, positions: Tensor, cache: Any
+) -> dict[str, Any]:
+    """For a layer of an `MtpModel` over its own cache. Its `create_masks_for_mtp_layer` takes no padding `mask`."""
     kind = (getattr(head.config, "layer_types", None) or {depth: "full_attention"})[depth]
     makers = masking_utils.LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING.get(kind, masking_utils.create_causal_mask)
-    arguments: dict[str, Any] = {CACHE_KEYWORD: cache, "position_ids": positions}
-    masks = {
+    arguments = {"config": layer_configs(head.config)[depth], CACHE_KEYWORD: cache, "position_ids": positions}
+    return {
         "conv_mask" if part == "linear_attention" else "attention_mask": make(
-            config=config, inputs_embeds=embeddings, attention_mask=mask, layer_idx=depth, **arguments
+            inputs_embeds=embeddings, attention_mask=mask, layer_idx=depth, **arguments
         )
         for part, make in (makers if isinstance(makers, dict) else {kind: makers}).items()
     }
-    by_kind = {"layer_type": kind} if getattr(head, "has_per_layer_rope", False) else {}
+
+
+def mtp_step(
+    head: Any, layer: Any, depth: int, embeddings: Tensor, states: Any, positions: Tensor, cache: Any, **masks: Any
+) -> Tensor:
+    """One layer of an `MtpModel`. Its own `forward_layer` makes its own masks, and is not in 5.17."""
+    by_kind = {"layer_type": head.config.layer_types[depth]} if getattr(head, "has_per_layer_rope", False) else {}
     turns = None if head.rotary_emb is None else head.rotary_emb(embeddings, position_ids=positions, **by_kind)
-    states = layer(embeddings, states, position_embeddings=turns, **masks, **arguments)
+    states = layer(
+        embeddings, states, position_embeddings=turns, position_ids=positions, **masks, **{CACHE_KEYWORD: cache}
+    )
     return head.shared_post_norm(states) if head.use_shared_post_norm else states
 
 
 def mtp_logits(head: Any, states: Tensor, output: Callable[[Tensor], Tensor]) -> Tensor:
     return type(head)._project_to_logits(types.SimpleNamespace(config=head.config, shared_head=output), states)
-
-
-def dflash_cache(config: tf.PreTrainedConfig) -> tf.Cache:
-    return cache_utils.DFlashCache(config=config)
-
-
-def dflash_masks(
-    config: tf.PreTrainedConfig, embeddings: Tensor, mask: Tensor | None, cache: tf.Cache, causal: tuple[str, ...]
-) -> dict[str, Any]:
-    """By the kind of layer. The class's own let every guess see the later ones, which the `causal` kinds must not."""
-    makers = {
-        "full_attention": masking_utils.create_bidirectional_mask,
-        "sliding_attention": masking_utils.create_bidirectional_sliding_window_mask,
-    } | {kind: masking_utils.LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING[kind] for kind in causal}
-    arguments = {"config": config, "inputs_embeds": embeddings, "attention_mask": mask, CACHE_KEYWORD: cache}
-    return {kind: makers[kind](**arguments) for kind in set(config.layer_types)}
 
 
 def cpu_multiplies_bfloat16() -> bool:
@@ -696,24 +753,11 @@ OFFLOADED_FORWARD = "_old_forward"
 
 # A module's own, without the time that `nn.Module.__getattr__` takes.
 weights_by_name = operator.attrgetter("_parameters")
-children_by_name = operator.attrgetter("_modules")
-TORCH_LIBRARY = torch._C.__file__
 
 
 def execution_device(module: torch.nn.Module) -> Any:
     """Where accelerate runs `module`; None if it has no say."""
     return getattr(getattr(module, "_hf_hook", None), "execution_device", None)
-
-
-def wiring(modules: list[torch.nn.Module]) -> list[Any]:
-    """It changes when a hook, a part or a weight of `modules` is added, removed or replaced. It is read every pass."""
-    state: list[Any] = []
-    for module in modules:
-        own = vars(module)
-        state += own.get("forward"), own.get("_compiled_call_impl"), *own["_modules"].values()
-        state += *own["_forward_hooks"], *own["_forward_pre_hooks"]
-        state += [weight.data_ptr() for weight in own["_parameters"].values() if type(weight) is torch.nn.Parameter]
-    return state
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
@@ -726,64 +770,58 @@ def is_compiled_by_user(module: torch.nn.Module) -> bool:
     return state.get("_compiled_call_impl") is not None or hasattr(state.get("forward"), "_torchdynamo_orig_callable")
 
 
-def has_global_hooks() -> bool:
-    return bool(hooks(None))
-
-
-def has_users_hooks(module: torch.nn.Module) -> bool:
-    return bool(hooks(module))
-
-
 STOCK_SDPA = sdpa_attention_forward
-_UPSTREAM = ("torch", "transformers", "kernels")
-_LLAMA_LAYERS = {f"transformers.models.{kind}.modeling_{kind}": prefix for kind, prefix in LLAMA_FAMILY.items()}
+_OURS = __name__.partition(".")[0]
+_QUANTISERS = ("bitsandbytes", "compressed_tensors", "torchao", "optimum", "hqq", "gptqmodel", "awq", "auto_round")
+_UPSTREAM = {_OURS, "torch", "transformers", "kernels", "accelerate", "peft", *_QUANTISERS}
+_LLAMA_SOURCES = {f"transformers.models.{kind}.modeling_{kind}": prefix for kind, prefix in LLAMA_FAMILY.items()}
 
 
-def sdpa_function() -> Callable[..., Any]:
-    return ALL_ATTENTION_FUNCTIONS["sdpa"]
-
-
-def override_sdpa(function: Callable[..., Any] | None) -> None:
-    """None brings the registered one back."""
-    if function is None:
-        del ALL_ATTENTION_FUNCTIONS["sdpa"]
-    else:
+@contextlib.contextmanager
+def sdpa_replaced(function: Callable[..., Any]) -> Iterator[None]:
+    """Unless someone else has replaced it."""
+    if ALL_ATTENTION_FUNCTIONS["sdpa"] is STOCK_SDPA:
         ALL_ATTENTION_FUNCTIONS["sdpa"] = function
+    try:
+        yield
+    finally:
+        if ALL_ATTENTION_FUNCTIONS["sdpa"] is function:
+            del ALL_ATTENTION_FUNCTIONS["sdpa"]
 
 
-def is_stock(function: Any) -> bool:
-    """Whether it, and all that it wraps, is upstream's code. `functools.wraps` copies a name, but not the globals."""
-    while function is not None:
-        home = function.__globals__.get("__name__", "") if inspect.isfunction(function) else type(function).__module__
-        if home.partition(".")[0] not in _UPSTREAM:
+def is_upstream(code: Any, end: Any = None) -> bool:
+    """Whether a function, class or object, and all that it wraps down to `end`, is a library's and not a user's."""
+    while code is not None and (code := getattr(code, "__func__", code)) is not end:
+        if _home(code) not in _UPSTREAM:
             return False
-        function = getattr(function, "__wrapped__", None)
+        code = getattr(code, "__wrapped__", None)
     return True
 
 
-def uses_attention_interface(kind: type[torch.nn.Module]) -> bool:
-    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
-    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+def _home(code: Any) -> str:
+    """Its package. `functools.wraps` copies a function's `__module__`, but not its globals."""
+    code = code.func if isinstance(code, functools.partial) else code
+    if inspect.isfunction(code := getattr(code, "__func__", code)):
+        return code.__globals__.get("__name__", "").partition(".")[0]
+    return (code if isinstance(code, type) else type(code)).__module__.partition(".")[0]
 
 
-def is_llama_layer(module: torch.nn.Module) -> bool:
+def is_llama_decoder(module: torch.nn.Module) -> bool:
     kind = type(module)
-    return kind.__module__ in _LLAMA_LAYERS and kind.__name__ == f"{_LLAMA_LAYERS[kind.__module__]}DecoderLayer"
+    return kind.__module__ in _LLAMA_SOURCES and kind.__name__ == f"{_LLAMA_SOURCES[kind.__module__]}Model"
 
 
-def has_stock_parts(layer: torch.nn.Module) -> bool:
-    """Whether a Llama-family layer is made of exactly the classes and functions that transformers gives it."""
-    source, prefix = sys.modules[type(layer).__module__], _LLAMA_LAYERS[type(layer).__module__]
+def has_stock_parts(layer: torch.nn.Module, is_projection: Callable[[torch.nn.Module], bool]) -> bool:
+    """Whether `layer` is of the Llama family, and made of exactly the classes that transformers gives it."""
+    if (prefix := _LLAMA_SOURCES.get(type(layer).__module__)) is None:
+        return False
+    source, parts = sys.modules[type(layer).__module__], dict(layer.named_modules(remove_duplicate=False))
     norms = ["input_layernorm", "post_attention_layernorm"]
     norms += ["self_attn.q_norm", "self_attn.k_norm"] if prefix == "Qwen3" else []
-    expected = {"self_attn": f"{prefix}Attention", "mlp": f"{prefix}MLP"} | dict.fromkeys(norms, f"{prefix}RMSNorm")
-    kinds = {name: type(part) for name, part in layer.named_modules(remove_duplicate=False)}
-    projections = [name for name in kinds if name.endswith("_proj")]
+    expected = {"": "DecoderLayer", "self_attn": "Attention", "mlp": "MLP"} | dict.fromkeys(norms, "RMSNorm")
     return (
-        all(kinds.get(name) is getattr(source, kind) for name, kind in expected.items())
-        and sum(name.endswith("norm") for name in kinds) == len(norms)
-        and all(kinds[name] is torch.nn.Linear for name in projections)
-        and kinds.get("mlp.act_fn") in (torch.nn.SiLU, SiLUActivation)
-        and is_stock(source.apply_rotary_pos_emb)
-        and is_stock(source.rotate_half)
+        all(type(parts.get(name)) is getattr(source, prefix + kind) for name, kind in expected.items())
+        and sum(name.endswith("norm") for name in parts) == len(norms)
+        and all(is_projection(part) for name, part in parts.items() if name.endswith("_proj"))
+        and type(parts.get("mlp.act_fn")) in (torch.nn.SiLU, SiLUActivation)
     )

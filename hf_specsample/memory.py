@@ -19,18 +19,19 @@ class Memory:
 
     stats: SpeculativeStats | None = None  # of the latest call
     warned: set[str] = field(default_factory=set)
-    # Of a target: the self-check's findings, by the state of the model and the kind of call.
-    findings: dict[Any, str | None] = field(default_factory=dict)
+    # Of a target: the self-check's findings, by the state of the model and then by the kind of check.
+    findings: dict[Any, dict[Any, str | None]] = field(default_factory=dict)
     # Of a target: measured costs and acceptance, by the draft and then by the kind of call.
     experience: MutableMapping[nn.Module, dict[Any, Any]] = field(default_factory=weakref.WeakKeyDictionary)
     # Of a target: the drafts that were loaded for it, each with its device, by name.
     drafts: dict[str, tuple[Any, nn.Module]] = field(default_factory=dict)
-    # Of a target: its 4-bit copy, with what else `self_draft` keeps.
-    self_draft: dict[Any, Any] = field(default_factory=dict)
     # Of a draft: its side of each conversation, for as long as the target's cache lives.
     conversations: MutableMapping[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
-    # What the kernels have made of the model, such as a rounded copy, by name.
-    kernels: dict[str, Any] = field(default_factory=dict)
+    copies: dict[int, Any] = field(default_factory=dict)  # its rounded matrices, by their bits
+    rounding: dict[int, Any] = field(default_factory=dict)  # the lock for making those, by process
+    no_room: str | None = None  # why the plan that placed it has no room for a 4-bit copy
+    graphs: Any = None  # the pool of its stores and graphs
+    draws: dict[Any, Any] = field(default_factory=dict)  # of a draft: the graphs of its draw
 
 
 _memories: MutableMapping[nn.Module, Memory] = weakref.WeakKeyDictionary()

@@ -36,7 +36,7 @@ def warn_once(model: nn.Module, message: str) -> None:
 
 def survived(culprit: str, error: BaseException) -> str:
     """Log an `error` that the call carries on after, with its traceback. Returns it as a reason for the stats."""
-    if _is_out_of_memory(error):
+    if is_out_of_memory(error):
         reason = f"{culprit} ran out of memory"  # without the sizes, which would make each warning a new one
     else:
         reason = f"{culprit} failed ({type(error).__name__}: {error})"
@@ -48,7 +48,7 @@ def _is_library(module: str) -> bool:
     return any(module == name or module.startswith(f"{name}.") for name in _LIBRARIES)
 
 
-def _is_out_of_memory(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
     # torch's allocators for the CPU and for Apple GPUs raise a plain RuntimeError.

@@ -22,6 +22,7 @@ class SpeculativeStats:
         target_seconds: Time spent scoring and verifying, reading the prompt included.
         verification: The rule that ran, or None if stock `generate` took the call.
         fallback: None, or why all or part of the call went without speculation.
+        runner: What ran the target, and why nothing faster did. None if stock `generate` took the call.
     """
 
     new_tokens: int = 0
@@ -33,6 +34,7 @@ class SpeculativeStats:
     target_seconds: float = 0.0
     verification: str | None = None
     fallback: str | None = None
+    runner: str | None = None
 
     @property
     def acceptance_rate(self) -> float:

@@ -8,7 +8,7 @@ from unittest import mock
 
 from hf_specsample.decoding import decode
 from hf_specsample.drafters.model import ModelDrafter
-from hf_specsample.models.target import Target
+from hf_specsample.decoding.target import Target
 from hf_specsample.planning.clock import Clock
 
 

@@ -7,9 +7,9 @@ import transformers as tf
 from torch import Tensor
 
 from .. import compat
-from ..models.drafts import Inputs
-from ..models.embeddings import nearest_ids
-from ..models.target import Target
+from ..drafters.embeddings import nearest_ids
+from ..drafters.opening import Inputs
+from ..runners.base import Prepared
 from .request import Request
 
 # A draft makes these for itself.
@@ -19,7 +19,7 @@ _BY_COLUMN = ("position_ids", "token_type_ids")
 
 
 def draft_prompt(
-    request: Request, draft: torch.nn.Module, target: Target, ids: Tensor, remembered: Tensor | None
+    request: Request, draft: torch.nn.Module, target: Prepared, ids: Tensor, remembered: Tensor | None
 ) -> tuple[Tensor | None, Inputs]:
     """The text before `ids`, if any, and the draft's other inputs. `remembered` is the text of earlier turns."""
     earlier = _earlier_ids(target, ids, remembered)
@@ -33,18 +33,18 @@ def draft_prompt(
     copies = 1
     if inputs and "encoder_outputs" not in inputs and request.main_input is not None:
         copies = inputs["num_return_sequences"] = len(ids) // len(request.main_input)
-    mask = target.prompt_kwargs.get(compat.mask_name(target.model))
+    mask = target.kwargs.get(compat.mask_name(target.model))
     if mask is not None and mask.ndim == 2 and length <= mask.shape[1]:
         inputs[compat.mask_name(model)] = mask[::copies, -length:]
     return earlier, inputs
 
 
-def _earlier_ids(target: Target, ids: Tensor, remembered: Tensor | None) -> Tensor | None:
+def _earlier_ids(target: Prepared, ids: Tensor, remembered: Tensor | None) -> Tensor | None:
     """A prompt given as embeddings, or turns that the mask covers and only the cache still holds."""
-    embeddings = target.prompt_kwargs.get("inputs_embeds")
+    embeddings = target.kwargs.get("inputs_embeds")
     if embeddings is not None and not ids.shape[1]:
         return nearest_ids(target.model, embeddings).to(ids)
-    omitted = compat.mask_length(target.model, target.config, target.prompt_kwargs) - ids.shape[1]
+    omitted = compat.mask_length(*target) - ids.shape[1]
     if remembered is None or len(remembered) != len(ids) or not 0 < omitted <= remembered.shape[1]:
         return None
     return remembered[:, :omitted].to(ids)
@@ -57,13 +57,13 @@ def _other_tensors(request: Request, draft: tf.PreTrainedModel, length: int) -> 
     return {name: given[name] for name in given.keys() - _NOT_FOR_THE_DRAFT if compat.accepts(draft, name)}
 
 
-def _encoder_inputs(request: Request, draft: tf.PreTrainedModel, target: Target) -> Inputs:
+def _encoder_inputs(request: Request, draft: tf.PreTrainedModel, target: Prepared) -> Inputs:
     """What the draft's encoder reads, and its mask. With no encoder or no source, it shares the target's outputs."""
-    shared = {"encoder_outputs": copy.copy(target.prompt_kwargs["encoder_outputs"])}
+    shared = {"encoder_outputs": copy.copy(target.kwargs["encoder_outputs"])}
     if not draft.config.is_encoder_decoder:
         return shared if compat.accepts(draft, "encoder_outputs") else {}
     source, given = request.main_input, request.prompt
-    mask = target.prompt_kwargs.get("attention_mask")
+    mask = target.kwargs.get("attention_mask")
     if source is None or ("encoder_outputs" in request.arguments and given is None):
         return shared if mask is None else shared | {"attention_mask": mask}
     mask = None if mask is None else mask[:: len(mask) // len(source)]

@@ -9,79 +9,82 @@ import transformers as tf
 
 from .. import compat
 from ..config import uses_lookup
-from ..drafters.base import Drafter
+from ..drafters.base import Drafter, Draw
 from ..drafters.early_exit import first_layers
 from ..drafters.lookup import LookupDrafter
 from ..drafters.model import ModelDrafter
 from ..drafters.other_tokenizer import OtherTokenizerDrafter
+from ..drafters.own_copy import self_drafters
 from ..drafters.rows import Rows
-from ..graphs import capture
-from ..graphs.advice import hint_if_too_deep
-from ..graphs.draw import replayed
-from ..graphs.model import GraphedDrafter
 from ..heads.kinds import drafter_of
-from ..introspection.views import in_eval_mode
 from ..memory import lock, memory_of
-from ..models import caches
-from ..models.ranks import Ranks
-from ..models.target import Target
 from ..notices import survived
-from ..self_draft.drafter import self_drafters
+from ..planning.tuned import LONGEST
+from ..runners import caches
+from ..runners.base import Prepared
+from ..runners.batch import Batch
+from ..runners.ranks import Ranks
+from ..runners.views import in_eval_mode
+from . import advice
 from .draft_inputs import draft_prompt
 from .request import Request
-from .sampler import Sampler
 
 
-def make_drafters(request: Request, target: Target, rows: Rows, sampler: Sampler) -> list[Drafter]:
-    """This comes before the first token, so nothing here reads the prompt or copies weights."""
-    makers: list[Callable[[Request, Target, Rows, Sampler], list[Drafter]]] = []
+def make_drafters(
+    request: Request, call: Prepared, rows: Rows, draw: Draw, target: Callable[[], Batch]
+) -> list[Drafter]:
+    """This comes before the first token, so nothing here reads the prompt or copies weights.
+
+    `target` gives the batch that the target is on, once the rounds have begun.
+    """
+    makers: list[Callable[[], list[Drafter]]] = []
     if request.draft is not None or request.early_exit is not None:
-        makers.append(_model_drafter)
+        makers.append(lambda: _model_drafter(request, call, rows, draw))
     elif request.config.draft == "self":
-        makers.append(lambda *_: self_drafters(target, sampler.draw, request.config, request.fall_back))
+        makers.append(lambda: self_drafters(call, target, draw, request.config, request.fall_back))
     if uses_lookup(request.config):
-        makers.append(lambda *_: [LookupDrafter()])
+        makers.append(lambda: [LookupDrafter()])
     if not makers:
         request.fall_back("there is no draft, and lookup is off; pass assistant_model, or set lookup=True")
     drafters: list[Drafter] = []
     for make in makers:
         try:
-            drafters += make(request, target, rows, sampler)
+            drafters += make()
         except Exception as error:  # a draft must never be the reason that a call fails
             request.fall_back(survived("setting up the draft", error))
     return drafters
 
 
-def _model_drafter(request: Request, target: Target, rows: Rows, sampler: Sampler) -> list[Drafter]:
-    owner = target.model if request.draft is None else compat.base_model(request.draft)
+def _model_drafter(request: Request, call: Prepared, rows: Rows, draw: Draw) -> list[Drafter]:
+    owner = call.model if request.draft is None else compat.base_model(request.draft)
     if Ranks(owner).sharded:
         request.fall_back("the draft is sharded over ranks; give each rank a whole one")
         return []
-    is_graphed = request.draft is not None and capture.is_on(compat.input_device(owner))
-    if is_graphed:
-        sampler.choose = replayed(sampler.choose, owner, sampler.for_draft, sampler.rule)
+    cache = compat.cache_in(call.kwargs)
+    conversation = _conversation(owner, cache, request.early_exit)
+    options: dict[str, Any] = {"kernels": request.config.fast_kernels}
+    on_eager = functools.cache(functools.partial(advice.on_eager, call.model, owner))
     if (kind := drafter_of(owner)) is not None:
-        return [kind(owner, target, sampler.draw, _conversation(owner, target.cache), fuse=request.config.fast_kernels)]
-    draft = _draft_model(request, target.model)
-    options: dict[str, Any] = {"relative_size": lambda: _size(draft) / _size(target.model)}
-    options["fuse"] = request.config.fast_kernels and request.draft is not None  # an early exit copies no weights
+        return [kind(owner, call, draw, conversation, on_eager=on_eager, **options)]
+    draft = _draft_model(request, call.model)
+    options["relative_size"] = lambda: _size(draft) / _size(call.model)
+    options["rounds"] = request.draft is not None  # an early exit copies no weights
     if request.tokenizers:
         return [OtherTokenizerDrafter(draft, request.tokenizers, **options)]
-    if (size := caches.capacity(target.cache)) and compat.compiles(target.model, target.config, target.prompt_kwargs):
-        compiling = target.config.compile_config
-        options["static"] = dict(cache_implementation="static", max_length=size, compile_config=compiling)
-    conversation = _conversation(owner, target.cache, request.early_exit)
-    prompt = functools.partial(draft_prompt, request, draft, target, rows.ids, conversation.get("text"))
-    options |= dict(prompt=prompt, conversation=conversation, depth=target.longest + 1)
+    if (size := caches.capacity(cache)) and compat.compiles(*call):
+        options["static"] = dict(
+            cache_implementation="static", max_length=size, compile_config=call.config.compile_config
+        )
+    elif request.draft is not None:
+        options["on_eager"] = on_eager
+    prompt = functools.partial(draft_prompt, request, draft, call, rows.ids, conversation.get("text"))
+    return [
+        ModelDrafter(draft, draw, prompt=prompt, conversation=conversation, depth=longest_draft(request) + 1, **options)
+    ]
 
-    def on_eager() -> None:
-        if request.draft is not None and "static" not in options:
-            hint_if_too_deep(target.model, owner)
 
-    if is_graphed:
-        return [GraphedDrafter(draft, sampler.draw, on_eager=on_eager, **options)]
-    on_eager()
-    return [ModelDrafter(draft, sampler.draw, **options)]
+def longest_draft(request: Request) -> int:
+    return LONGEST if request.config.draft_length == "auto" else request.config.draft_length
 
 
 def _draft_model(request: Request, target: tf.PreTrainedModel) -> torch.nn.Module:
@@ -96,7 +99,9 @@ def _conversation(owner: torch.nn.Module, cache: Any, early_exit: int | None = N
     if not isinstance(cache, tf.Cache):
         return {}
     with lock():
-        return memory_of(owner).conversations.setdefault(cache, {}).setdefault(early_exit, {})
+        return (
+            memory_of(owner).conversations.setdefault(cache, {}).setdefault((early_exit, owner.dtype, owner.device), {})
+        )
 
 
 def _size(model: torch.nn.Module) -> int:

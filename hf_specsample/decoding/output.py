@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .. import compat
 from ..drafters.rows import Rows
-from ..models.ranks import Ranks
-from ..models.target import Target
+from ..runners.base import Prepared
+from ..runners.ranks import Ranks
 from .sampler import Column
 
 # These read nothing but the ids, so they can run on the host's copy without waiting for a device.
@@ -19,18 +19,18 @@ _RECORDS = ("scores", "logits", "attentions", "hidden_states")
 
 class Output:
     def __init__(
-        self, target: Target, rows: Rows, criteria: tf.StoppingCriteriaList, streamer: Any, ranks: Ranks
+        self, call: Prepared, rows: Rows, criteria: tf.StoppingCriteriaList, streamer: Any, ranks: Ranks
     ) -> None:
-        self._target = target
+        self._call = call
         self._rows = rows
         self._criteria = criteria
         self._streamer = streamer
         self._ranks = ranks
         on_host = not rows.ids.is_cpu and all(type(criterion) in _HOST_CRITERIA for criterion in criteria)
         self._host_ids = rows.ids.cpu() if on_host else None
-        config = target.config
+        config = call.config
         names = [name for name in _RECORDS if config.return_dict_in_generate and getattr(config, f"output_{name}")]
-        if target.model.config.is_encoder_decoder:
+        if call.model.config.is_encoder_decoder:
             names += ["cross_attentions"] if "attentions" in names else []
             names = [f"decoder_{name}" if name in ("attentions", "hidden_states") else name for name in names]
         self._records: dict[str, tuple[Any, ...]] = dict.fromkeys(names, ())
@@ -50,16 +50,20 @@ class Output:
             self._streamer.put(tokens)
         self._rows.finish(self._ranks.agree(stopped).tolist())
 
-    def result(self) -> Any:
+    def result(self, cache: Any) -> Any:
         """What `generate` returns."""
-        target = self._target
-        if not target.config.return_dict_in_generate:
+        model, config, kwargs = self._call
+        if not config.return_dict_in_generate:
             return self._rows.ids
         fields: dict[str, Any] = dict(self._records)
         for name in ("attentions", "hidden_states"):
             if f"decoder_{name}" in fields:
-                fields[f"encoder_{name}"] = target.kwargs["encoder_outputs"].get(name)
-        return compat.generate_output(target.model, target.cache, sequences=self._rows.ids, **fields)
+                fields[f"encoder_{name}"] = kwargs["encoder_outputs"].get(name)
+        return compat.generate_output(model, cache, sequences=self._rows.ids, **fields)
+
+
+def runs_users_code(criteria: tf.StoppingCriteriaList, streamer: Any) -> bool:
+    return any(type(criterion) not in _HOST_CRITERIA for criterion in criteria) or streamer is not None
 
 
 def _layers(column: Column, name: str) -> Any:

@@ -7,10 +7,10 @@ import torch
 from ..drafters.base import Drafter
 from ..drafters.draft import Draft
 from ..drafters.rows import Rows
-from ..models.ranks import Ranks
-from ..models.target import Target
 from ..planning.planner import Planner
+from ..runners.ranks import Ranks
 from .sampler import Column, Sampler
+from .target import Target
 
 _NO_TOKEN = -1
 
@@ -21,24 +21,33 @@ def rounds(
     """Yields each column of tokens as it is committed. Whoever reads them ends the rounds, with `rows.finish`."""
     # The pass over the prompt is a round with an empty draft, so the first token waits for nothing else.
     draft = rows.draft(0)
-    scored = target.read(rows.ids)
+    scored = target.read()
     rows.vocab = scored.logits.shape[-1]
     while True:
         rows.count_round(draft)
-        yield from sampler.verify(rows, draft, scored)
+        yield from _while_unchanged(sampler.verify(rows, draft, scored), target, rows)
         if rows.length == draft.start:  # a draft token spoilt the pass with NaN
             scored = target.score_up_to_nan(draft.ids, scored)
-            yield from sampler.verify(rows, draft, scored)
-        target.keep(rows.length - 1)  # the newest token goes in with the next pass
+            yield from _while_unchanged(sampler.verify(rows, draft, scored), target, rows)
+        target.batch.keep(rows.length - 1)  # the newest token goes in with the next pass
         for drafter in drafters:
             drafter.observe(rows, scored)
         planner.observe(rows, scored)
         if rows.done:
             return
 
-        room = min(target.room(rows.length), rows.max_length - rows.length - 1)
+        room = min(target.room(rows.ids), rows.max_length - rows.length - 1)
         draft = _of_leader(planner.draft(rows, room), rows, room, ranks)
         scored = target.score(draft.ids)
+
+
+def _while_unchanged(columns: Iterator[Column], target: Target, rows: Rows) -> Iterator[Column]:
+    """The user's code runs for each column. If it changes the target, the later columns are the old model's."""
+    for column in columns:
+        yield column
+        if not rows.done and target.has_changed():
+            rows.forget_ahead()
+            return
 
 
 def _of_leader(draft: Draft, rows: Rows, room: int, ranks: Ranks) -> Draft:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,13 +10,14 @@ from torch import Tensor
 from ..config import Rule
 from ..drafters.draft import UNDECIDED, Draft, overrule
 from ..drafters.rows import Rows
-from ..models.base import Scored
-from ..models.ranks import Ranks
+from ..runners.base import Scored
+from ..runners.ranks import Ranks
 from ..sampling import rules
 from ..sampling.choice import Choose, choose, distribution
 from ..sampling.noise import Randomness, SharedNoise
 from ..sampling.vocabulary import align
 from ..stats import Origin
+from .graphed_draw import replayed
 from .processors import Processor, apply, is_stateless
 
 
@@ -39,17 +40,20 @@ class Sampler:
         rule: Rule,
         generator: torch.Generator | None,
         ranks: Ranks | None = None,
+        graphs: dict[Any, Any] | None = None,
     ) -> None:
+        """With `graphs`, where they are kept, the draft's draw is replayed."""
         self._for_target = list(processors)
-        self.for_draft = list(filter(is_stateless, self._for_target))
-        self.is_stateful = len(self.for_draft) < len(self._for_target)
+        self._for_draft = list(filter(is_stateless, self._for_target))
+        self.is_stateful = len(self._for_draft) < len(self._for_target)
         self.do_sample = do_sample
         # The block rule needs every column's scores before it settles the first.
         self.rule: Rule = "rejection" if rule == "block" and self.is_stateful else rule
         self._randomness = Randomness(generator)
         self.noise = SharedNoise(self._randomness)
         self._ranks = ranks or Ranks()
-        self.choose: Choose = functools.partial(choose, functools.partial(apply, self.for_draft), self.ignores_draft)
+        eager = functools.partial(choose, functools.partial(apply, self._for_draft), self.ignores_draft)
+        self._choose: Choose = eager if graphs is None else replayed(eager, graphs, self._for_draft, self.rule)
 
     @property
     def ignores_draft(self) -> bool:
@@ -63,7 +67,7 @@ class Sampler:
         if self.do_sample:
             column = draft.ids.shape[1]
             noise = self.noise.at(column, logits) if self.ignores_draft else self._randomness.exponential(logits)
-        token, confidence, probs, broken = self.choose(draft.ids, logits, noise)
+        token, confidence, probs, broken = self._choose(draft.ids, logits, noise)
         draft.broken = broken if draft.broken is None else draft.broken | broken
         draft.add(token, confidence, probs)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from .. import compat
-from ..kernels.swap import fast_kernels
+from ..runners.cpu.swap import fast_kernels
 from ..sampling.vocabulary import align, embeddable
 from .losses import Loss, bucketed, likeliest, log_probs
 from .samples import Sample

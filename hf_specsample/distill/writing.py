@@ -10,8 +10,8 @@ from torch import Tensor
 
 from .. import compat
 from ..bench.timing import up_to_end
-from ..models import caches
 from ..plugin.entry import generate
+from ..runners import caches
 from .arguments import DraftTrainingArguments
 from .losses import likeliest, log_probs
 from .samples import Sample

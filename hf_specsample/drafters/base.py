@@ -1,11 +1,11 @@
 """The one interface to a source of draft tokens."""
 
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
 from torch import Tensor
 
-from ..models.base import Scored
+from ..runners.base import Scored
 from .draft import Draft
 from .rows import Rows
 
@@ -22,6 +22,7 @@ class Drafter(Protocol):
 
     name: str  # in warnings, as in "the draft failed", and as the key of its measured cost and acceptance
     taps: tuple[int, ...] = ()  # the target's hidden states that it reads, as indices into `hidden_states`
+    tap_arguments: Mapping[str, Any] = {}  # what else the target's `forward` needs for those
     is_free: bool = False  # it takes no time, so it is asked every round, and may then be passed over
 
     def propose(self, rows: Rows, draft: Draft) -> None:

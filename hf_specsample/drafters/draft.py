@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..models.devices import upload
+from ..runners.devices import upload
 
 UNDECIDED = -1
 

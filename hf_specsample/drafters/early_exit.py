@@ -6,7 +6,8 @@ import torch
 import transformers as tf
 
 from .. import compat
-from ..introspection.views import view_of
+from ..memory import share_memory
+from ..runners.views import view_of
 
 
 def layer_count(model: tf.PreTrainedModel) -> int:
@@ -32,7 +33,9 @@ def first_layers(model: tf.PreTrainedModel, count: int | None) -> tf.PreTrainedM
             shorter.config = _shortened(memo.get(id(module.config)) or copy.deepcopy(module.config), total, count)
         return shorter
 
-    return view(model, path.split("."))
+    shortened = view(model, path.split("."))
+    share_memory(model, shortened)  # for the self-check's findings
+    return shortened
 
 
 def _shortened(config: tf.PreTrainedConfig, total: int, count: int | None) -> tf.PreTrainedConfig:

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..models.base import Scored
-from ..models.devices import download
 from ..notices import survived
+from ..runners.base import Scored
+from ..runners.devices import download
 from .base import Drafter
 from .draft import Draft
 from .rows import Rows

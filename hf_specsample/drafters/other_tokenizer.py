@@ -30,10 +30,10 @@ class OtherTokenizerDrafter(Drafter):
     name = "the draft"
 
     def __init__(
-        self, draft: torch.nn.Module, tokenizers: tuple[Any, Any], *, relative_size: Callable[[], float], fuse: bool
+        self, draft: torch.nn.Module, tokenizers: tuple[Any, Any], *, relative_size: Callable[[], float], **options: Any
     ) -> None:
-        """`tokenizers` are the target's and the draft's."""
-        self._new_translator = lambda: _Translator(ModelDrafter(draft, depth=_DEPTH, fuse=fuse), *tokenizers)
+        """`tokenizers` are the target's and the draft's. `options` are those of `open_draft`."""
+        self._new_translator = lambda: _Translator(ModelDrafter(draft, depth=_DEPTH, **options), *tokenizers)
         self._relative_size = functools.cache(relative_size)
         self._translators: list[_Translator] = []
         self._read = 0

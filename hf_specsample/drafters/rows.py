@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..models.devices import upload
+from ..runners.devices import upload
 from ..stats import Origin, SpeculativeStats
 from .draft import UNDECIDED, Draft
 
@@ -113,6 +113,12 @@ class Rows:
             if self._is_padded(row):
                 self._waiting[row].clear()
                 del self.texts[row][self.length :]
+
+    def forget_ahead(self) -> None:
+        """Take back the tokens that are decided and not yet committed."""
+        for text, waiting in zip(self.texts, self._waiting, strict=True):
+            waiting.clear()
+            del text[self.length :]
 
     def _is_padded(self, row: int) -> bool:
         return self._finished[row] and self._padding is not None

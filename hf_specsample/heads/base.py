@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Generator
+import itertools
+from collections.abc import Callable, Generator
 from typing import Any
 
 import torch
@@ -12,62 +13,93 @@ from torch import Tensor
 from .. import compat
 from ..drafters.base import Drafter, Draw
 from ..drafters.draft import Draft
+from ..drafters.embeddings import nearest_ids
 from ..drafters.rows import Rows
-from ..introspection.views import in_eval_mode
-from ..models.base import Scored
-from ..models.embeddings import nearest_ids
-from ..models.ranks import Ranks
-from ..models.target import Target
+from ..runners.base import Prepared, Runner, Scored
+from ..runners.batch import Batch, Held, batch_on, host_mask
+from ..runners.choice import for_a_head
+from ..runners.modules import Network
+from ..runners.ranks import Ranks
+from ..runners.store import KVStore
+from ..runners.views import in_eval_mode
 from ..sampling.vocabulary import embeddable
 from .context import MASKED, Context
-from .tapping import ask_for
+from .tapping import tap_arguments
 
 Guesses = Generator[Tensor, None, None]
 
-COLUMNS_AT_ONCE = 1024  # of a backlog, which bounds the size of a mask
+CARRIED = 0  # among a head's `Scored.states`, those that its next step reads
+COLUMNS_AT_ONCE = 512  # of a backlog, which bounds the size of a mask
 
 
 class HeadDrafter(Drafter):
-    """A subclass writes `require_fit`, `_open` and `_guesses`."""
+    """A subclass writes `require_fit`, `_wanted`, `_runner` and `_guesses`."""
 
     name = "the head"
 
-    def __init__(self, head: Any, target: Target, draw: Draw, conversation: dict[str, Any], *, fuse: bool) -> None:
-        """`conversation` holds the context of the previous turn, and is filled for the next."""
+    def __init__(
+        self,
+        head: Any,
+        call: Prepared,
+        draw: Draw,
+        conversation: dict[str, Any],
+        *,
+        kernels: bool,
+        on_eager: Callable[[str], None],
+    ) -> None:
+        """`conversation` holds the context of the previous turn, and is filled for the next.
+
+        `on_eager` is told after each round on a runner that is not graphed, and which runner that is.
+        """
         self._head: Any = in_eval_mode(head)
-        self._target = target
-        self._draw = draw
-        self._conversation = conversation
-        self._fuse = fuse
+        self._target, self._call_kwargs = call.model, call.kwargs
+        self._draw, self._conversation, self._kernels, self._on_eager = draw, conversation, kernels, on_eager
         self._device, self._dtype = compat.input_device(head), head.dtype
-        self._embedding_rows = compat.embedding_rows(target.model)
-        is_cached = isinstance(target.cache, tf.Cache)
-        self._cached = int(target.cache.get_seq_length()) if is_cached else 0  # columns, before this call
+        self._embedding_rows = compat.embedding_rows(call.model)
+        cache = compat.cache_in(call.kwargs)
+        self._cached = int(cache.get_seq_length()) if isinstance(cache, tf.Cache) else 0  # columns, before this call
         self._has_begun = False
         self._offset = 0  # the column at which the call's ids begin
         self._mask: Tensor | None = None  # [batch, columns up to the prompt's end]; None without padding
         self._padding: Tensor | int = 0  # [batch, 1], its zeros
-        self._context = Context(self._open(), self._cached, self._cached)
+        self._context = Context(self._cached, self._cached)
+        self._passed_over = ""
+        self.taps, arguments = self._wanted()
+        self.tap_arguments = tap_arguments(call.kwargs, self.taps, arguments)
 
     @staticmethod
     def require_fit(head: Any, target: tf.PreTrainedConfig) -> None:
         """Raises `Misfit` if `head` was made for another target."""
 
-    def _open(self) -> Any:
-        """Choose the taps, and return an empty cache for the head."""
+    def _wanted(self) -> tuple[tuple[int, ...], dict[str, Any]]:
+        """The taps, and what else the target's passes need."""
+        raise NotImplementedError
+
+    def _empty_stores(self, rows: int) -> list[Any]:
+        return [self._empty_store(rows)]
+
+    def _runner(self, store: Any, depth: int) -> Runner:
+        """For the store at that index among the `_empty_stores`."""
         raise NotImplementedError
 
     def _guesses(self, draft: Draft) -> Guesses:
         """Logits of [batch, vocab] for each column in turn. The token drawn from one is in `draft` before the next.
 
-        When it is closed, the head's cache must hold nothing that came from a guess.
+        Afterwards the stores forget whatever lies past the context's `start`.
         """
         raise NotImplementedError
 
     def propose(self, rows: Rows, draft: Draft) -> None:
+        runners = [batch.runner for batch in self._batches]
+        if any(runner.is_graphed for runner in runners):
+            draft.judge = None  # to ask after each token would wait for the device
         with contextlib.closing(self._guesses(draft)) as guesses:
             while self._wants_more(draft) and (logits := next(guesses, None)) is not None:
                 self._draw(draft, logits)
+        self._keep()
+        for runner in runners:
+            if not runner.is_graphed:
+                self._on_eager(runner.name + self._passed_over)
 
     def observe(self, rows: Rows, scored: Scored) -> None:
         parts = [scored.states[tap].to(self._device, self._dtype) for tap in self.taps]
@@ -87,21 +119,51 @@ class HeadDrafter(Drafter):
     def _wants_more(self, draft: Draft) -> bool:
         return draft.wants_more()
 
-    def _tap(self, taps: tuple[int, ...], **arguments: Any) -> None:
-        """`arguments` are what else the target's passes need."""
-        self.taps = taps
-        ask_for(self._target, taps, arguments)
+    @functools.cached_property
+    def _batches(self) -> list[Batch]:
+        """One for each store, with the context's columns from `first` on."""
+        context, rows = self._context, len(self._context.states())
+        mask = host_mask(self._mask, rows)
+
+        def opened(held: list[Held]) -> list[Batch]:
+            stores, length = self._empty_stores(rows), context.start - context.first
+            return [
+                batch_on(functools.partial(self._runner, depth=depth), store, mask[:, context.first :], own, length)
+                for depth, (store, own) in enumerate(itertools.zip_longest(stores, held))
+            ]
+
+        batches = opened(context.held)
+        if any(batch.length != context.start - context.first for batch in batches):  # it has lost the earlier turns
+            context.first, batches = context.start, []
+            batches = opened([])
+        context.held = [batch.held for batch in batches]
+        return batches
+
+    def _keep(self) -> None:
+        for batch in self._batches:
+            batch.keep(self._context.start - self._context.first)
+
+    def _empty_store(self, rows: int) -> KVStore:
+        return KVStore([size for _, size in compat.attention_layers(self._head.config) or ()], rows)
+
+    def _on_modules(self, network: Network, store: KVStore, *borrowed: torch.nn.Module) -> Runner:
+        runner, self._passed_over = for_a_head(network, store, self._head, *borrowed)
+        return runner
+
+    def _following(self, draft: Draft, ahead: int) -> Tensor:
+        """For each column from the context's `first` on, the token that is so many `ahead` of it."""
+        return self._tokens(draft, self._context.first + ahead, None)
 
     def _lender(self) -> tf.PreTrainedModel:
         """The target, for a head that borrows its embedding or its output layer."""
-        if Ranks(self._target.model).sharded:
+        if Ranks(self._target).sharded:
             raise ValueError("it borrows layers from the target, which is sharded over ranks")
-        return self._target.model
+        return self._target
 
     def _begin(self, prompt: Tensor, columns: int) -> None:
         """After the pass over `prompt`, which left that many `columns` in the target's cache."""
         self._offset = columns - prompt.shape[1]
-        mask = self._target.prompt_kwargs.get("attention_mask")
+        mask = self._call_kwargs.get("attention_mask")
         if isinstance(mask, Tensor) and mask.ndim == 2 and not mask.all():
             self._mask = torch.nn.functional.pad(mask.to(self._device, torch.bool), (columns - mask.shape[1], 0))
             self._padding = (~self._mask).sum(1, keepdim=True)
@@ -118,16 +180,16 @@ class HeadDrafter(Drafter):
     @functools.cached_property
     def _earlier_text(self) -> Tensor:
         """Of the columns before the call's ids: a prompt of embeddings, or turns that only the cache still holds."""
-        embeddings = self._target.prompt_kwargs.get("inputs_embeds")
+        embeddings = self._call_kwargs.get("inputs_embeds")
         if embeddings is not None:
-            known = nearest_ids(self._target.model, embeddings)
+            known = nearest_ids(self._target, embeddings)
         elif self._context.text is not None:
             known = self._context.text[:, : self._offset]
         else:
             known = torch.zeros((1, 0), dtype=torch.long, device=self._device)
         return torch.nn.functional.pad(known.to(self._device), (self._offset - known.shape[1], 0))
 
-    def _tokens(self, draft: Draft, start: int, end: int) -> Tensor:
+    def _tokens(self, draft: Draft, start: int, end: int | None) -> Tensor:
         """[batch, end - start], for the target's embedding."""
         return embeddable(self._text(draft.ids)[:, start:end], self._embedding_rows)
 
@@ -150,7 +212,5 @@ class HeadDrafter(Drafter):
 
     @functools.cached_property
     def _relative_size(self) -> float:
-        sizes = [
-            sum(weight.numel() for weight in part.parameters()) for part in (self._head.layers, self._target.model)
-        ]
+        sizes = [sum(weight.numel() for weight in part.parameters()) for part in (self._head.layers, self._target)]
         return sizes[0] / sizes[1]

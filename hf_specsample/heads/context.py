@@ -1,23 +1,22 @@
 """What a head knows of the text. It lives as long as the target's KV cache, which holds no hidden states."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..models import caches
+from ..runners.batch import Held
 
 MASKED = -1  # in a remembered text, in place of padding
 
 
 @dataclass
 class Context:
-    """Columns are those of the target's cache. The head's holds those from `first` up to `start`."""
+    """Columns are those of the target's cache. The head's stores hold those from `first` up to `start`."""
 
-    cache: Any
     first: int
     start: int
+    held: list[Held] = field(default_factory=list)  # the stores, once there are any
     unread: list[Tensor] = field(default_factory=list)  # the joined taps from `start` on, each [batch, n, width]
     text: Tensor | None = None  # [batch, end + 1], as it stood at the end of a call
 
@@ -32,7 +31,7 @@ class Context:
         return self.unread[0]
 
     def mark_read(self, count: int) -> None:
-        """The head's cache has gained `count` columns."""
+        """The head's stores have gained `count` columns."""
         states = self.states()
         self.unread = [states[:, count:].clone()] if count < states.shape[1] else []
         self.start += count
@@ -46,12 +45,7 @@ class Context:
             return False
         if not torch.equal(self.text[:, length - text.shape[1] : length].to(text), text):
             return False
-        if length >= self.start:
-            self.unread = [self.states()[:, : length - self.start]] if self.unread else []
-            return True
-        if not caches.is_plain(self.cache):
-            return False
         # The last entry that stays may be paired with the old text's next token, which costs a little acceptance.
-        caches.crop(self.cache, self.start - length)
-        self.start, self.unread = length, []
+        self.start = min(self.start, length)
+        self.unread = [self.states()[:, : length - self.start]] if self.unread else []
         return True

@@ -1,5 +1,6 @@
 """Drafting with DFlash, which guesses a whole window of tokens in one pass, in transformers' class for it."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,8 +9,11 @@ from torch import Tensor
 
 from .. import compat
 from ..drafters.draft import Draft
-from ..models import caches
-from .base import Guesses, HeadDrafter
+from ..runners.base import Feed, Runner
+from ..runners.modules import PassCache
+from ..runners.store import KVStore
+from ..runners.views import with_sdpa
+from .base import COLUMNS_AT_ONCE, Guesses, HeadDrafter
 from .tapping import Misfit, lent, require_fit, unnormed_embeddings
 
 _KIND = "DFlash head"
@@ -27,35 +31,53 @@ class DFlashDrafter(HeadDrafter):
         if config.mask_token_id >= text.vocab_size:
             raise Misfit(_KIND, f"its mask token is {config.mask_token_id}, and this target has {text.vocab_size} ids")
 
-    def _open(self) -> tf.Cache:
+    def _wanted(self) -> tuple[tuple[int, ...], dict[str, Any]]:
         self._lender()
-        self._tap(_taps(self._head.config))
-        cache = compat.dflash_cache(self._head.config)
-        caches.record(cache, self._head.config.block_size)
-        return cache
+        return _taps(self._head.config), {}
+
+    def _runner(self, store: KVStore, depth: int) -> Runner:
+        embedding = self._target.get_input_embeddings()
+        return self._on_modules(functools.partial(_block, with_sdpa(self._head), embedding), store, embedding)
 
     def _wants_more(self, draft: Draft) -> bool:
         return draft.length < draft.planned  # a further column costs no further pass
 
     def _guesses(self, draft: Draft) -> Guesses:
-        config, context, model = self._head.config, self._context, self._target.model
-        own, tapped, end = _own(config), context.states(), context.end + config.block_size
-        newest = self._tokens(draft, context.end, context.end + 1)
-        ids = torch.nn.functional.pad(newest, (0, config.block_size - 1), value=config.mask_token_id)
-        embeddings = unnormed_embeddings(model.get_input_embeddings(), ids).to(tapped)
-        embeddings = embeddings * own.get("input_embedding_scale", 1)
-        context.cache.set_previous_accepted_tokens(tapped.shape[1])
-        real = self._real(context.first, end)
-        states = self._head(
-            noise_embeds=embeddings,
-            context_hidden_states=tapped,
-            position_ids=self._positions(context.start, end),
-            attention_mask=compat.dflash_masks(config, embeddings, real, context.cache, _causal_layers(own)),
-            **{compat.CACHE_KEYWORD: context.cache},
-        ).last_hidden_state
-        caches.crop(context.cache, config.block_size)
-        context.mark_read(tapped.shape[1])
-        yield from _scaled(lent(model.get_output_embeddings(), states[:, 1 : 1 + draft.planned]), own).unbind(1)
+        config, context, (batch,) = self._head.config, self._context, self._batches
+        for tapped in context.states().split(COLUMNS_AT_ONCE, 1):
+            self._keep()
+            text = self._following(draft, 0)[:, : batch.length + tapped.shape[1] + 1]
+            ids = torch.nn.functional.pad(text, (0, config.block_size - 1), value=config.mask_token_id)
+            scored = batch.run(
+                ids, config.block_size, states=torch.nn.functional.pad(tapped, (0, 0, 0, config.block_size))
+            )
+            context.mark_read(tapped.shape[1])
+        states = scored.logits[:, 1 : 1 + draft.planned]
+        yield from _scaled(lent(self._target.get_output_embeddings(), states), _own(config)).unbind(1)
+
+
+def _block(head: Any, embedding: Any, feed: Feed, cache: PassCache) -> tuple[Tensor, dict[int, Tensor]]:
+    """The feed's last columns are the block, and the others new context.
+
+    It gives the block's states in place of logits, as only some of those are needed.
+    """
+    assert feed.states is not None
+    config, size = head.config, head.config.block_size
+    embeddings = unnormed_embeddings(embedding, feed.ids[:, -size:]).to(feed.states)
+    masks = {}
+    for kind in set(config.layer_types):
+        ages = cache.ages(config.layer_types.index(kind))[:, :, -size:]
+        is_causal = kind in _causal_layers(_own(config))
+        seen = (ages if is_causal else ages[:, :, -1:].expand_as(ages)) >= 0
+        masks[kind] = seen & (ages.abs() <= config.sliding_window - is_causal) if kind == "sliding_attention" else seen
+    outputs = head(
+        noise_embeds=embeddings * _own(config).get("input_embedding_scale", 1),
+        context_hidden_states=feed.states[:, :-size],
+        position_ids=cache.positions,
+        attention_mask=masks,
+        **{compat.CACHE_KEYWORD: cache},
+    )
+    return outputs.last_hidden_state, {}
 
 
 def _own(config: Any) -> dict[str, Any]:

@@ -9,52 +9,47 @@ from torch import Tensor
 
 from .. import compat
 from ..drafters.draft import Draft
-from ..models import caches
+from ..kernels.faults import attempt, loading
+from ..runners.base import Feed, Runner
+from ..runners.cpu import obstacles
+from ..runners.cpu.swap import is_large_matrix
+from ..runners.modules import PassCache, Window, additive
+from ..runners.store import KVStore
 from ..sampling.vocabulary import embeddable
-from .base import COLUMNS_AT_ONCE, Guesses, HeadDrafter
+from .base import CARRIED, Guesses, HeadDrafter
 from .eagle3_network import Eagle3Head, default_taps
-from .rounded import rounded_head
-from .tapping import BEFORE_THE_NORM, lent, raw_embeddings, require_fit
+from .tapping import lent, raw_embeddings, require_fit
 
 _KIND = "EAGLE-3 head"
 
 
-class Eagle3Steps:
-    """A head with what it borrows from a target."""
+class Eagle3Network:
+    """A head with what it borrows from a target. A feed's states are from `head.fuse`, or the `CARRIED` ones."""
 
-    def __init__(self, head: Eagle3Head, target: tf.PreTrainedModel, *, fuse: bool = False) -> None:
-        """With `fuse`, a head on a CPU runs on the kernels, over an int8 copy. Its cache must then be dynamic."""
-        self.head: Any = (fuse and rounded_head(head)) or head
-        self._embedding = head.embed_tokens or target.get_input_embeddings()
-        self._embedding_rows = self._embedding.weight.shape[0]
-        self._output = target.get_output_embeddings()
-        self._target_ids = None if head.d2t is None else head.target_ids()
+    def __init__(self, head: Eagle3Head, target: tf.PreTrainedModel) -> None:
+        self.head = head
+        self.embedding = head.embed_tokens or target.get_input_embeddings()
+        self.output = head.lm_head or target.get_output_embeddings()
 
-    def step(
-        self, ids: Tensor, states: Tensor, positions: Tensor, mask: Tensor | None, cache: tf.Cache
-    ) -> tuple[Tensor, Tensor]:
-        """Read n pairs into `cache`, which may be static. Nothing is read back from the device.
+    def __call__(self, feed: Feed, cache: PassCache) -> tuple[Tensor, dict[int, Tensor]]:
+        assert feed.states is not None
+        mask = additive(cache.seen(0, Window()), feed.states.dtype)
+        normed, carried = self.head(self.embeddings(feed.ids), feed.states, cache.positions, mask, cache)
+        return self.logits(normed), {CARRIED: carried}
 
-        Args:
-            ids: [batch, n], the token after each state, in the target's vocabulary.
-            states: [batch, n, hidden], from `head.fuse`, or as the previous step returned them.
-            positions: [batch or 1, n].
-            mask: Additive and causal, [batch, 1, n, slots]. None will do for a growing cache with no padding.
+    def embeddings(self, ids: Tensor) -> Tensor:
+        ids = embeddable(ids, self.embedding.weight.shape[0])
+        return raw_embeddings(self.embedding, ids).to(self.head.device, self.head.dtype)
 
-        Returns the last pair's logits in the target's vocabulary, [batch, vocab], and its state, [batch, 1, hidden].
-        """
+    def logits(self, normed: Tensor) -> Tensor:
+        """In the target's vocabulary."""
         head = self.head
-        embeddings = raw_embeddings(self._embedding, embeddable(ids, self._embedding_rows)).to(states)
-        normed, carried = head(embeddings, states, positions, mask, cache)
-        if head.lm_head is None:
-            logits = lent(self._output, normed[:, 0]).to(states.device)
-            logits = logits if self._target_ids is None else logits[:, self._target_ids]
-        else:
-            logits = head.lm_head(normed[:, 0])
-        if self._target_ids is not None:
-            everything = logits.new_full((logits.shape[0], head.config.vocab_size), -torch.inf)
-            logits = everything.index_copy_(1, self._target_ids, logits)
-        return logits, carried
+        logits = lent(self.output, normed).to(normed.device) if head.lm_head is None else head.lm_head(normed)
+        if head.d2t is None:
+            return logits
+        ids = head.target_ids()
+        everything = logits.new_full((*logits.shape[:2], head.config.vocab_size), -torch.inf)
+        return everything.index_copy_(2, ids, logits[..., ids] if head.lm_head is None else logits)
 
 
 class Eagle3Drafter(HeadDrafter):
@@ -67,47 +62,51 @@ class Eagle3Drafter(HeadDrafter):
         if _layer_count(target) in taps and not compat.SELECTS_HIDDEN_STATES:
             raise compat.too_old(f"this {_KIND} reads the state before the target's last norm")
 
-    def _open(self) -> tf.Cache:
-        model = self._lender() if _borrowed(self._head) else self._target.model
+    def _wanted(self) -> tuple[tuple[int, ...], dict[str, Any]]:
+        model = self._lender() if _borrowed(self._head) else self._target
         taps = _taps(self._head, model.config)
-        self._tap(taps, **BEFORE_THE_NORM if _layer_count(model.config) in taps else {})
-        return tf.DynamicCache()
+        return taps, compat.BEFORE_THE_NORM if _layer_count(model.config) in taps else {}
+
+    def _empty_stores(self, rows: int) -> list[Any]:
+        return [KVStore((), rows)]  # its layers take one mask, and each cuts its own window from that
+
+    def _runner(self, store: KVStore, depth: int) -> Runner:
+        network = self._network
+        if network.head is self._head:
+            return self._on_modules(network, store, network.embedding, network.output)
+        with loading():
+            from .eagle3_fused import fused_runner
+
+        return fused_runner(network, store)
 
     @functools.cached_property
-    def _steps(self) -> Eagle3Steps:
-        return Eagle3Steps(self._head, self._target.model, fuse=self._fuse)
+    def _network(self) -> Eagle3Network:
+        rounded = attempt(functools.partial(_int8_view, self._head)) if self._kernels else None
+        return Eagle3Network(rounded or self._head, self._target)
 
     def _guesses(self, draft: Draft) -> Guesses:
-        context = self._context
-        for tapped in context.states().split(COLUMNS_AT_ONCE, 1):
-            logits, carried = self._step(draft, self._steps.head.fuse(tapped), context.start)
-            context.mark_read(tapped.shape[1])
-        yield logits
-        yield from self._following(draft, carried)
+        context, (batch,) = self._context, self._batches
+        states = self._network.head.fuse(context.states())
+        scored = batch.run(self._following(draft, 1), states=states)
+        context.mark_read(states.shape[1])
+        while True:  # each further guess is from the head's own state
+            yield scored.logits[:, -1]
+            scored = batch.run(self._following(draft, 1), states=scored.states[CARRIED][:, -1:])
 
-    def _following(self, draft: Draft, carried: Tensor) -> Guesses:
-        """The guesses after a round's first, each from the head's own state."""
-        context = self._context
-        column = context.start
-        try:
-            while True:
-                logits, carried = self._step(draft, carried, column)
-                column += 1
-                yield logits
-        finally:  # accepted or not, these came from the head's own states
-            caches.crop(context.cache, column - context.start)
 
-    def _step(self, draft: Draft, states: Tensor, start: int) -> tuple[Tensor, Tensor]:
-        """Pair `states`, for the columns from `start` on, with the tokens that follow them."""
-        end = start + states.shape[1]
-        ids = self._text(draft.ids)[:, start + 1 : end + 1]
-        return self._steps.step(ids, states, self._positions(start, end), self._causal(start, end), self._context.cache)
+def _int8_view(head: Eagle3Head) -> Any:
+    """None if the head must run through its own modules."""
+    config = head.config
+    if head.device.type != "cpu" or not any(map(is_large_matrix, head.modules())) or config.hidden_act != "silu":
+        return None
+    turns_all = head.turns(torch.zeros((1, 1), device=head.device))[0].shape[-1] == config.head_dim
+    depths = config.hidden_size, config.intermediate_size, config.num_attention_heads * config.head_dim
+    if not turns_all or obstacles.in_code(head) or obstacles.in_sizes(config.head_dim, depths, head.dtype):
+        return None
+    with loading():
+        from ..runners.cpu.rounding import rounded_model
 
-    def _causal(self, start: int, end: int) -> Tensor | None:
-        if (real := self._real(self._context.first, end)) is None:
-            return None
-        seen = real[:, None, None].expand(-1, 1, end - start, -1).tril(start - self._context.first)
-        return torch.zeros_like(seen, dtype=self._dtype).masked_fill_(~seen, torch.finfo(self._dtype).min)
+    return rounded_model(head, bits=8).view
 
 
 def _taps(head: Eagle3Head, target: tf.PreTrainedConfig) -> tuple[int, ...]:

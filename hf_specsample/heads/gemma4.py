@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import compat
 from ..drafters.draft import Draft
 from ..drafters.rows import Rows
-from ..models.base import Scored
+from ..runners.base import Scored
 from .base import Guesses, HeadDrafter
 from .tapping import Misfit, lent, require_fit
 
@@ -18,16 +18,20 @@ _LAST = -1
 
 
 class Gemma4Drafter(HeadDrafter):
+    _shared: dict[str, tuple[Tensor, ...]]  # the target's keys and values, by the type of layer
+
     @staticmethod
     def require_fit(head: Any, target: tf.PreTrainedConfig) -> None:
         if not target.model_type.startswith(compat.GEMMA_FAMILY):
             raise Misfit(_KIND, f"it reads the keys and values of a Gemma 4, and this target is a {target.model_type}")
         require_fit(_KIND, target, head.config.backbone_hidden_size, head.config.get_text_config().vocab_size, ())
 
-    def _open(self) -> None:
+    def _wanted(self) -> tuple[tuple[int, ...], dict[str, Any]]:
         self._lender()
-        self._tap((_LAST,), return_shared_kv_states=True)
-        self._shared: dict[str, tuple[Tensor, ...]] = {}
+        return (_LAST,), {"return_shared_kv_states": True}
+
+    def _empty_stores(self, rows: int) -> list[Any]:
+        return []
 
     def observe(self, rows: Rows, scored: Scored) -> None:
         super().observe(rows, scored)
@@ -50,7 +54,7 @@ class Gemma4Drafter(HeadDrafter):
         inputs = dict(position_ids=self._positions(column, column + 1), attention_mask=self._real(0, column))
         while True:  # every step is at the newest token's position
             ids = self._tokens(draft, column, column + 1)
-            embeddings = lent(self._target.model.get_input_embeddings(), ids).to(states)
+            embeddings = lent(self._target.get_input_embeddings(), ids).to(states)
             outputs = self._head(inputs_embeds=torch.cat([embeddings, states], -1), shared_kv_states=shared, **inputs)
             states = outputs.last_hidden_state
             yield outputs.logits[:, 0]

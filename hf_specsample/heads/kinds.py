@@ -7,13 +7,13 @@ import transformers as tf
 from .. import compat
 from .base import HeadDrafter
 from .dflash import DFlashDrafter
-from .eagle3_graphed import GraphedEagle3Drafter
+from .eagle3 import Eagle3Drafter
 from .eagle3_network import Eagle3Head
 from .gemma4 import Gemma4Drafter
 from .mtp import MtpDrafter
 
 _BY_CLASS: dict[str, type[HeadDrafter]] = {
-    Eagle3Head.__name__: GraphedEagle3Drafter,
+    Eagle3Head.__name__: Eagle3Drafter,
     compat.MTP_CLASS: MtpDrafter,
     compat.DFLASH_CLASS: DFlashDrafter,
     **dict.fromkeys(compat.GEMMA_ASSISTANTS.values(), Gemma4Drafter),

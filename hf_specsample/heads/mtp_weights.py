@@ -7,7 +7,7 @@ import torch
 import transformers as tf
 
 from .. import compat
-from ..introspection.views import view_of
+from ..runners.views import view_of
 from .files import Saved
 
 

@@ -8,10 +8,7 @@ import transformers as tf
 from torch import Tensor
 
 from .. import compat
-from ..introspection.views import view_of, without_hooks
-from ..models.target import Target
-
-BEFORE_THE_NORM = {"tie_last_hidden_states": False}  # for the last of `hidden_states`
+from ..runners.views import view_of, without_hooks
 
 _MOST_ADDED_TOKENS = 0.01  # of the vocabulary, by padding or a fine-tune
 
@@ -34,19 +31,18 @@ def require_fit(kind: str, target: tf.PreTrainedConfig, hidden: int, vocab: int 
         raise Misfit(kind, f"it reads hidden states {list(taps)}, and this target has {text.num_hidden_layers} layers")
 
 
-def ask_for(target: Target, taps: Sequence[int], arguments: dict[str, Any]) -> None:
-    """Have the target's passes keep `taps`, and take `arguments`, with no change to what the caller gets."""
-    kwargs = target.prompt_kwargs
+def tap_arguments(kwargs: dict[str, Any], taps: Sequence[int], arguments: dict[str, Any]) -> dict[str, Any]:
+    """`arguments`, and those that have the target keep `taps` with no change to what a call with `kwargs` gets."""
     own = kwargs.get("output_hidden_states")
     # These arguments also reach the encoders of images and sound, which choose among their own hidden states.
     has_media = any(name != "inputs_embeds" and _holds_numbers(value) for name, value in kwargs.items())
     if own and own is not True:
         raise ValueError("it reads hidden states, so output_hidden_states must be True or False")
-    if BEFORE_THE_NORM.items() <= arguments.items() and (own or has_media):
+    if compat.BEFORE_THE_NORM.items() <= arguments.items() and (own or has_media):
         raise ValueError("it reads the state before the last norm, which would change this call's own hidden states")
     if compat.SELECTS_HIDDEN_STATES and not own and not has_media:  # all layers' would take more room than the KV cache
         arguments = arguments | {"output_hidden_states": list(taps)}
-    target.tap_arguments = arguments
+    return arguments
 
 
 def raw_embeddings(embedding: Any, ids: Tensor) -> Tensor:
@@ -65,7 +61,7 @@ def unnormed_embeddings(embedding: Any, ids: Tensor) -> Tensor:
 
 def lent(module: Any, inputs: Tensor) -> Tensor:
     """Run one of the target's modules, wherever it is and whatever its dtype."""
-    if compat.has_users_hooks(module):  # they are for the target's passes, and may keep state
+    if compat.hooks(module):  # they are for the target's passes, and may keep state
         module = without_hooks(module)
     weight = module.weight
     device = inputs.device if weight.is_meta else weight.device

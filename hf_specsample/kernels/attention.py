@@ -1,26 +1,12 @@
-"""Attention on tensors, its plain reference, and the fast path of any module on transformers' attention interface."""
-
-import contextlib
-import threading
-from collections.abc import Iterator
-from typing import Any
+"""Attention on tensors, and its plain reference."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .. import compat
-from ..memory import lock
 from . import threads
-from .growth import Growth, growing_layer
-from .tensors import NO_VIEW, NUMBERS, View, fits_view, is_inference, leaves_to_torch, view
+from .tensors import NO_VIEW, NUMBERS, fits_view, view
 from .workers import jobs
 from .workers.attention import SIZE_UNIT, SMALLEST_SIZE, attention_worker
-
-Sight = tuple[int, int, int, View]  # as `jobs.SIGHT`
-
-_IGNORED_TENSORS = ("position_ids", "cache_position")  # that reach the attention function
-
-_inside: list[int] = []  # the threads that are in a module with this fast path
 
 
 def reference(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
@@ -38,6 +24,8 @@ def reference(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
     """`reference`, summed in float32, for what `takes` allows."""
     batch, heads, tokens, size = queries.shape
+    length = keys.shape[2]
+    reach = 1 if causal else length  # as in torch, a causal query counts its own index from the first key
     output = queries.new_empty((batch, tokens, heads, values.shape[3]))
     job = jobs.record(
         jobs.ATTENTION,
@@ -53,15 +41,10 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, c
         queries=view(queries),
         keys=view(keys),
         values=view(values),
-        sight=sight(keys.shape[2], mask, causal),
+        sight=(length, reach, 0, NO_VIEW if mask is None else view(mask)),
     )
     threads.run(attention_worker(), job)
     return output
-
-
-def sight(length: int, mask: Tensor | None, causal: bool) -> Sight:
-    """As in torch, a causal query sees the keys up to its own index, counted from the first key."""
-    return length, 1 if causal else length, 0, NO_VIEW if mask is None else view(mask)
 
 
 def takes(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> bool:
@@ -76,74 +59,4 @@ def takes(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) ->
         and fits_view(keys, queries.dtype, (batch, kv_heads, length, size))
         and fits_view(values, queries.dtype, (batch, kv_heads, length, value_size))
         and (mask is None or fits_view(mask, torch.bool, (batch, heads, tokens, length)))
-        and not leaves_to_torch(queries.dtype, tokens)
     )
-
-
-def is_sdpa(module: Any) -> bool:
-    """Whether the attention module is set to use transformers' own function for torch's attention."""
-    return compat.attention_kind(module) == "sdpa" and compat.sdpa_function() in (compat.STOCK_SDPA, _sdpa)
-
-
-class FastAttention:
-    """Runs a module's own code, with the worker as its attention function and a cache that grows in place."""
-
-    def __init__(self, growth: Growth) -> None:
-        self._growth = growth
-        attention_worker()  # now, while a fault can still be survived
-
-    def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not is_inference() or not is_sdpa(module):
-            return None
-        layers = (growing_layer(value, getattr(module, "layer_idx", None)) for value in (*args, *kwargs.values()))
-        layer = next((layer for layer in layers if layer is not None), None)
-        with _as_sdpa(), contextlib.nullcontext() if layer is None else self._growth.in_place(layer):
-            return type(module).forward(module, *args, **kwargs)
-
-
-@contextlib.contextmanager
-def _as_sdpa() -> Iterator[None]:
-    """The model's config is not touched, so its masks are made as ever. Other threads are passed through."""
-    thread = threading.get_ident()
-    try:
-        with lock():
-            _inside.append(thread)
-            if compat.sdpa_function() is compat.STOCK_SDPA:
-                compat.override_sdpa(_sdpa)
-        yield
-    finally:
-        with lock():
-            _inside.remove(thread)
-            if not _inside and compat.sdpa_function() is _sdpa:
-                compat.override_sdpa(None)
-
-
-def _sdpa(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_compiling() and threading.get_ident() in _inside:
-        output = _attend_if_plain(module, query, key, value, *args, **kwargs)
-        if output is not None:
-            return output, None
-    return compat.STOCK_SDPA(module, query, key, value, *args, **kwargs)
-
-
-def _attend_if_plain(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    is_causal: bool | None = None,
-    *others: Any,
-    **options: Any,
-) -> Tensor | None:
-    if dropout or others or options.get("softcap") is not None or options.get("output_attentions"):
-        return None
-    if any(isinstance(option, Tensor) and name not in _IGNORED_TENSORS for name, option in options.items()):
-        return None  # such as a position bias
-    if not is_inference() or not takes(query, key, value, attention_mask):
-        return None
-    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    causal = bool(is_causal) and attention_mask is None and query.shape[2] > 1
-    return attend(query, key, value, attention_mask, causal, query.shape[3] ** -0.5 if scaling is None else scaling)

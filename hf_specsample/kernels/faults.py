@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import os
 from collections.abc import Callable, Iterator
-from types import ModuleType
 from typing import TypeVar
 
 from .. import notices
@@ -30,22 +29,16 @@ def attempt(action: Callable[[], _Result], culprit: str = "the CPU kernels") -> 
         return None
 
 
-def kernel_module(name: str) -> ModuleType:
-    """A module of this package that needs the `cpu` extra."""
-    with loading():
-        if importlib.import_module("numba").config.DISABLE_JIT:
-            raise RuntimeError("NUMBA_DISABLE_JIT is set")
-        return importlib.import_module(f".{name}", __package__)
-
-
 @contextlib.contextmanager
 def loading() -> Iterator[None]:
-    """Around whatever takes Python's import locks or Numba's compiler lock."""
+    """Around the import of whatever needs the `cpu` extra, and around Numba's compiler. Both take locks."""
     process = os.getpid()
     if set(_under_way) - {process}:
         raise RuntimeError("this process was forked while they were loading")
     _under_way.append(process)
     try:
+        if importlib.import_module("numba").config.DISABLE_JIT:
+            raise RuntimeError("NUMBA_DISABLE_JIT is set")
         yield
     finally:
         _under_way.remove(process)

@@ -1,14 +1,13 @@
-"""Llama-family layers as the workers read them, whatever form their weights are in, and a pass through them."""
+"""Llama-like layers as the workers read them, whatever form their weights are in, and a pass through them."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from . import threads
-from .attention import Sight
 from .linear import STORAGE, Matrix, stored_shape, worker_for
 from .tensors import NUMBERS, address, is_dense, view
 from .workers import jobs
@@ -17,13 +16,46 @@ from .workers.llama import HEAD_UNIT, pass_worker, token_worker
 from .workers.many_rows import DEPTH_UNIT
 
 _MANY_ROWS = 32  # from here on, turning the weights into panels pays
+_TOKENS_AT_ONCE = 1024  # which bounds the scratch memory
 
 
-class Unsuitable(Exception):
-    """A layer has parts or sizes that the workers do not know."""
+class Norm(NamedTuple):
+    weight: Tensor
+    epsilon: float
+
+
+class Layer(NamedTuple):
+    """As `jobs.LAYER`."""
+
+    matrices: Sequence[Matrix]  # query, key, value, output, gate, up and down
+    size: int  # of a head
+    scale: float
+    input_norm: Norm
+    mlp_norm: Norm
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    embedding_norm: Norm | None = None
+    keeps_normed: bool = False
+    window: int = 0  # 0 for none
+    rotates: bool = True
+
+
+class Tokens(NamedTuple):
+    """Those of a pass, row after row."""
+
+    places: np.ndarray  # [tokens, 2] int64, each one's row of the caches and its position there
+    cosines: Tensor  # [tokens, size]
+    sines: Tensor
+    embeddings: Tensor | None = None  # [tokens, hidden], for a layer with an `embedding_norm`
+
+
+def takes(size: int, depths: Sequence[int]) -> bool:
+    """Whether the workers know layers with heads of `size`, whose matrices read that many values."""
+    return size % HEAD_UNIT == 0 and all(depth % DEPTH_UNIT == 0 for depth in depths)
 
 
 def compile_workers(weights: torch.dtype) -> None:
+    """Call it while a fault can still be survived."""
     for load in (pass_worker, token_worker, attention_worker):
         load()
     for is_prompt in (False, True):
@@ -31,150 +63,92 @@ def compile_workers(weights: torch.dtype) -> None:
 
 
 def cache_records(layers: Sequence[tuple[Tensor, Tensor]]) -> np.ndarray:
-    """Of each layer's keys and values, [batch, heads, slots, size]. The caller keeps them alive."""
-    return np.array([(view(keys), view(values)) for keys, values in layers], jobs.CACHE)
-
-
-def sliding_window(attention: Any) -> int:
-    """0 for none."""
-    return getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None)) or 0
-
-
-class Pass(NamedTuple):
-    """A pass that is ready to run, once. `states` is empty until then."""
-
-    job: np.ndarray
-    inputs: Tensor
-    caches: np.ndarray
-    states: Tensor
-
-    def run(self) -> Tensor:
-        threads.run_leading(pass_worker(), self.job)
-        return self.states
+    """Of each layer's keys and values, [rows, heads, slots, size]. The caller keeps them alive, and sets `firsts`."""
+    return np.array([(0, view(keys), view(values)) for keys, values in layers], jobs.CACHE)
 
 
 class Stack:
-    """Layers of one shape. It keeps their tensors alive, but no module."""
+    """It keeps the layers' tensors alive, which the workers know by address alone."""
 
-    def __init__(
-        self,
-        layers: Sequence[Any],
-        dtype: torch.dtype,
-        matrix_of: Callable[[nn.Module], Matrix],
-        window_of: Callable[[Any], int] = lambda attention: 0,
-    ) -> None:
-        """`dtype` is that of the activations. `matrix_of` gives a projection's weights, as they are or rounded."""
-        attention, mlp = layers[0].self_attn, layers[0].mlp
-        self.dtype, self.hidden, self.size = dtype, mlp.hidden_size, attention.head_dim
-        self.heads, self.kv_heads = attention.config.num_attention_heads, attention.config.num_key_value_heads
-        self._inner = mlp.intermediate_size
-        if self.size % HEAD_UNIT or self.heads % self.kv_heads:
-            raise Unsuitable
-        if any(depth % DEPTH_UNIT for depth in (self.hidden, self._inner, self.heads * self.size)):
-            raise Unsuitable
-        self._weights = matrix_of(attention.k_proj).weight.dtype  # the same for all
-        self._kept: list[Any] = []  # the workers know these by address alone
-        self._layers = np.concatenate([self._layer(layer, matrix_of, window_of) for layer in layers])
+    def __init__(self, layers: Sequence[Layer], dtype: torch.dtype) -> None:
+        """`dtype` is that of the activations."""
+        self.layers, self.dtype = layers, dtype
+        self._weights = layers[0].matrices[0].weight.dtype  # the same for all
+        self._matrices = np.array([self._matrix_fields(layer) for layer in layers], jobs.MATRIX)
+        pairs = zip(layers, self._matrices, strict=True)
+        self._records = np.array([self._layer_fields(*pair) for pair in pairs], jobs.LAYER)
         self._products = [worker_for(self._weights, is_prompt).address for is_prompt in (False, True)]
+        self._worker = pass_worker()
         self._job = jobs.record(
             jobs.PASS,
             attention_worker=attention_worker().address,
             token_worker=token_worker().address,
-            layers=self._layers.ctypes.data,
-            count=len(layers),
             storage=STORAGE[self._weights],
             numbers=NUMBERS[dtype],
-        )
+        ).tobytes()
 
-    def run(
-        self, inputs: Tensor, turns: Sequence[Tensor], caches: np.ndarray, sight: Sight, *, is_prompt: bool
-    ) -> Tensor:
-        """The states after contiguous `inputs`, [batch, tokens, hidden], whose keys and values go into `caches`.
+    def run(self, inputs: Tensor, tokens: Tokens, caches: np.ndarray, layers: range, *, is_prompt: bool) -> Tensor:
+        """The states after `layers`, from `inputs` of [tokens, hidden]. Keys and values go into `caches`.
 
-        `turns` are the rotary cosines and sines, [batch or 1, tokens, size].
+        A prompt's products are faster, and sum in another order than those of a single token.
         """
-        return self.prepare(inputs, turns, caches, sight, is_prompt=is_prompt).run()
-
-    def prepare(
-        self,
-        inputs: Tensor,
-        turns: Sequence[Tensor],
-        caches: np.ndarray,
-        sight: Sight,
-        *,
-        is_prompt: bool,
-        embeddings: Tensor | None = None,
-    ) -> Pass:
-        """As `run`, but nothing is read yet. The caller keeps `turns`, the mask and `embeddings` alive.
-
-        A layer with an `embedding_norm` needs `embeddings`, which are shaped as `inputs` are.
-        """
-        batch, tokens, _ = inputs.shape
+        count, first = len(tokens.places), self.layers[0]
+        shapes = [(count, len(first.input_norm.weight))] * 2 + [(count, first.size)] * 2
+        parts = inputs, inputs if first.embedding_norm is None else tokens.embeddings, tokens.cosines, tokens.sines
+        if not all(is_dense(part, self.dtype, shape) for part, shape in zip(parts, shapes, strict=True)):
+            raise ValueError("the inputs of a pass do not fit its layers")
         states = torch.empty_like(inputs)
-        job = np.frombuffer(bytearray(self._job.tobytes()), jobs.PASS)  # `copy` is slow: it goes field by field
-        jobs.fill(
-            job,
-            product_worker=self._products[is_prompt and batch * tokens >= _MANY_ROWS],
-            caches=caches.ctypes.data,
-            batch=batch,
-            tokens=tokens,
-            inputs=inputs.data_ptr(),
-            embeddings=address(embeddings),
-            states=states.data_ptr(),
-            cosines=view(turns[0].unsqueeze(1)),
-            sines=view(turns[1].unsqueeze(1)),
-            sight=sight,
-        )
-        return Pass(job, inputs, caches, states)
+        for start in range(0, count, _TOKENS_AT_ONCE):
+            job = np.frombuffer(bytearray(self._job), jobs.PASS)  # `copy` is slow: it goes field by field
+            jobs.fill(
+                job,
+                product_worker=self._products[is_prompt and count >= _MANY_ROWS],
+                layers=self._records[layers.start :].ctypes.data,
+                caches=caches[layers.start :].ctypes.data,
+                count=len(layers),
+                tokens=min(count - start, _TOKENS_AT_ONCE),
+                places=tokens.places[start:].ctypes.data,
+                inputs=_from(inputs, start),
+                embeddings=_from(tokens.embeddings, start),
+                states=_from(states, start),
+                cosines=_from(tokens.cosines, start),
+                sines=_from(tokens.sines, start),
+            )
+            threads.run_leading(self._worker, job)
+        return states
 
-    def _layer(self, layer: Any, matrix_of: Callable[..., Matrix], window_of: Callable[..., int]) -> np.ndarray:
-        attention, mlp = layer.self_attn, layer.mlp
-        hidden, inner, queries, keys = self.hidden, self._inner, self.heads * self.size, self.kv_heads * self.size
-        embedding_norm = getattr(layer, "embedding_norm", None)
-        read = hidden if embedding_norm is None else 2 * hidden
-        projections = [
-            (attention.q_proj, queries, read),
-            (attention.k_proj, keys, read),
-            (attention.v_proj, keys, read),
-            (attention.o_proj, hidden, queries),
-            (mlp.gate_proj, inner, hidden),
-            (mlp.up_proj, inner, hidden),
-            (mlp.down_proj, hidden, inner),
-        ]
-        matrices = np.array([self._matrix(matrix_of(module), *shape) for module, *shape in projections], jobs.MATRIX)
-        self._kept.append(matrices)
-        return jobs.record(
-            jobs.LAYER,
-            matrices=matrices.ctypes.data,
-            hidden=hidden,
-            inner=inner,
-            heads=self.heads,
-            kv_heads=self.kv_heads,
-            size=self.size,
-            window=window_of(attention),
-            rotates=bool(getattr(attention, "use_rope", True)),
-            scale=attention.scaling,
-            input_norm=self._norm(layer.input_layernorm, hidden),
-            embedding_norm=self._norm(embedding_norm, hidden),
-            keeps_normed=getattr(layer, "keeps_normed", False),
-            mlp_norm=self._norm(layer.post_attention_layernorm, hidden),
-            query_norm=self._norm(getattr(attention, "q_norm", None), self.size),
-            key_norm=self._norm(getattr(attention, "k_norm", None), self.size),
-        )
+    def _matrix_fields(self, layer: Layer) -> list[tuple[int, ...]]:
+        hidden = len(layer.input_norm.weight)
+        read = hidden if layer.embedding_norm is None else 2 * hidden
+        queries, keys, inner = (layer.matrices[index].width for index in (0, 1, 4))
+        shapes = [(queries, read), (keys, read), (keys, read), (hidden, queries)]
+        shapes += [(inner, hidden), (inner, hidden), (hidden, inner)]
+        if not takes(layer.size, [hidden, queries, inner]) or queries % keys or keys % layer.size:
+            raise ValueError("the workers do not know a layer of these sizes")
+        for matrix, (width, depth) in zip(layer.matrices, shapes, strict=True):
+            _require(matrix.weight, self._weights, stored_shape(self._weights, width, depth))
+            _require(matrix.bias, self.dtype, (width,))
+        return [matrix.fields() for matrix in layer.matrices]
 
-    def _matrix(self, matrix: Matrix, width: int, depth: int) -> tuple[int, ...]:
-        if not is_dense(matrix.weight, self._weights, stored_shape(self._weights, width, depth)):
-            raise Unsuitable
-        if matrix.bias is not None and not is_dense(matrix.bias, self.dtype, (width,)):
-            raise Unsuitable
-        self._kept.append(matrix)
-        return matrix.fields()
+    def _layer_fields(self, layer: Layer, matrices: np.ndarray) -> tuple[object, ...]:
+        hidden, size = len(layer.input_norm.weight), layer.size
+        queries, keys, inner = (layer.matrices[index].width for index in (0, 1, 4))
+        wide = [self._norm_fields(norm, hidden) for norm in (layer.input_norm, layer.embedding_norm, layer.mlp_norm)]
+        narrow = [self._norm_fields(norm, size) for norm in (layer.query_norm, layer.key_norm)]
+        sizes = hidden, inner, queries // size, keys // size, size, layer.window
+        return matrices.ctypes.data, *sizes, layer.rotates, layer.keeps_normed, layer.scale, *wide, *narrow
 
-    def _norm(self, norm: Any, size: int) -> tuple[int, float]:
+    def _norm_fields(self, norm: Norm | None, size: int) -> tuple[int, float]:
         if norm is None:
             return 0, 0.0
-        weight = norm.weight.detach().to(self.dtype)
-        if not is_dense(weight, self.dtype, (size,)):
-            raise Unsuitable
-        self._kept.append(weight)
-        return weight.data_ptr(), norm.variance_epsilon
+        _require(norm.weight, self.dtype, (size,))
+        return norm.weight.data_ptr(), norm.epsilon
+
+
+def _require(weight: Tensor | None, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+    if weight is not None and not is_dense(weight, dtype, shape):
+        raise ValueError(f"expected a contiguous weight of {dtype} and {shape}, not {weight.dtype} and {weight.shape}")
+
+
+def _from(values: Tensor | None, token: int) -> int:
+    return 0 if values is None else address(values) + token * values.stride(0) * values.itemsize

@@ -5,21 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .swap import is_scoring
 from .workers import emitter
 
 _KNOWN = {torch.float32: emitter.FLOAT32, torch.bfloat16: emitter.BFLOAT16, torch.float16: emitter.FLOAT16}
 NUMBERS = {dtype: storage for dtype, storage in _KNOWN.items() if storage in emitter.NUMBERS}
 
-LONGEST_BLOCK = 65  # tokens of a row, beyond which a prompt gets kernels of its own
-
 View = tuple[int, int, int, int]
 NO_VIEW = (0, 0, 0, 0)
-
-
-def is_inference() -> bool:
-    """Whether torch would do no more than the arithmetic, in the tensors' own dtype."""
-    return not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
 
 
 def is_plain(tensor: Any, dtype: torch.dtype) -> bool:
@@ -50,13 +42,6 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def is_long_prompt(tokens: int) -> bool:
-    """A draft of any length takes the kernels of a single token, so that a token's bits do not depend on it."""
-    return tokens > LONGEST_BLOCK and not is_scoring()
-
-
-def leaves_to_torch(dtype: torch.dtype, tokens: int) -> bool:
-    """Prompts, where torch may have matrix instructions that the workers do not use."""
-    if not is_long_prompt(tokens):
-        return False
+def torch_has_matrix_units(dtype: torch.dtype) -> bool:
+    """Whether torch may have instructions for many rows that the workers do not use."""
     return emitter.HAS_BFLOAT16_MATRICES if dtype == torch.bfloat16 else dtype == torch.float32 and emitter.ARM

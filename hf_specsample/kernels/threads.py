@@ -6,13 +6,13 @@ Sharing torch's OpenMP pool matters: its threads spin for a while after each ope
 import ctypes
 import functools
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import torch
 
-from .. import compat
 from .workers import jobs
 from .workers.team import helping_worker
 
@@ -69,7 +69,7 @@ def _openmp() -> Any:
     """`GOMP_parallel` as torch finds it: in a preloaded library first. Its OpenMP on Windows has none."""
     if os.name != "posix":
         return None
-    for library in (None, compat.TORCH_LIBRARY):
+    for library in (None, sys.modules["torch._C"].__file__):
         if parallel := getattr(ctypes.CDLL(library), "GOMP_parallel", None):
             parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
             parallel.restype = None

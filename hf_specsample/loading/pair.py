@@ -12,9 +12,9 @@ from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.heads import HeadCheckpoint, PredictionLayers, find_draft
 from ..checkpoints.named import prediction_layers
 from ..config import is_count
+from ..drafters import copy_obstacles as obstacles
 from ..plugin.entry import enable
-from ..self_draft import obstacles
-from ..self_draft.layers import layers_of
+from ..runners.cpu.projections import projections_of
 from ..text.tokenizers import same_tokens
 from .budget import Budget, Device, Footprint, label, readable
 
@@ -198,7 +198,7 @@ def _plan(
 
 def _plan_copy(budget: Budget, skeleton: Any, target: Footprint) -> str | None:
     """No room is kept for a copy that could not run. Each call finds the reason for that itself."""
-    layers = layers_of(skeleton)
+    layers = projections_of(skeleton)
     if not budget.computes_on_cpu or obstacles.in_model(skeleton, layers):
         return None
     size = obstacles.size_of(layers)

@@ -8,7 +8,7 @@ import torch
 from ..drafters.draft import Draft
 from ..drafters.guarded import Guarded
 from ..drafters.rows import Rows
-from ..models.base import Scored
+from ..runners.base import Scored
 from ..stats import SpeculativeStats
 from .clock import Clock
 

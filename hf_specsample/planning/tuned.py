@@ -10,8 +10,8 @@ from torch import Tensor
 from ..drafters.draft import Draft
 from ..drafters.guarded import Guarded
 from ..drafters.rows import Rows
-from ..models.base import Scored
-from ..models.devices import download
+from ..runners.base import Scored
+from ..runners.devices import download
 from . import worth
 from .costs import latest_steps, step_seconds
 from .experience import Experience

@@ -12,8 +12,8 @@ from torch import Tensor
 from .. import compat
 from ..decoding.decode import decode
 from ..decoding.request import Request
-from ..kernels.swap import fast_kernels
 from ..memory import lock, memory_of
+from ..runners.cpu.swap import fast_kernels
 from ..sampling.noise import Randomness
 from ..stats import SpeculativeStats
 from . import routing

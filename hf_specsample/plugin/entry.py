@@ -44,7 +44,7 @@ def disable(model: Model) -> Model:
     """Undo `enable`, and free the 4-bit copy and the drafts that were loaded by name. Returns `model`."""
     memory = memory_of(compat.base_model(model))
     memory.drafts.clear()
-    memory.self_draft.pop("copy", None)
+    memory.copies.pop(4, None)
     for part in _parts(model):
         if isinstance(enabled := vars(part).get("generate"), _Enabled):
             del vars(part)["generate"]

@@ -9,9 +9,9 @@ from ..decoding.processors import apply, is_stateless
 from ..drafters.model import ModelDrafter
 from ..drafters.rows import Rows
 from ..heads.kinds import is_head
-from ..introspection.views import in_eval_mode
-from ..models.base import Scored
 from ..notices import warn_once
+from ..runners.base import Scored
+from ..runners.views import in_eval_mode
 from ..sampling.vocabulary import align
 from ..stats import SpeculativeStats
 from .sampler import SpeculativeSampler
@@ -38,7 +38,7 @@ class SpeculativeLogitsProcessor(tf.LogitsProcessor):
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         if self._reader is None or self._seen is None or not torch.equal(input_ids[:, :-1], self._seen):
-            self._reader = ModelDrafter(in_eval_mode(self._draft), depth=1, fuse=False)
+            self._reader = ModelDrafter(in_eval_mode(self._draft), depth=1)
         self._seen = input_ids
         with torch.no_grad():
             logits = align(self._reader.logits(input_ids).to(scores.device, torch.float32), scores.shape[1])

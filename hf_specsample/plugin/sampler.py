@@ -11,7 +11,7 @@ from ..decoding.processors import Processor
 from ..decoding.sampler import Sampler
 from ..drafters.draft import Draft
 from ..drafters.rows import Rows
-from ..models.base import Scored
+from ..runners.base import Scored
 from ..stats import SpeculativeStats
 
 

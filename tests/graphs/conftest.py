@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks import tape
-from hf_specsample.graphs import capture
+from hf_specsample.runners.cuda import capture
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from hf_specsample import compat
 from hf_specsample.kernels import attention
-from hf_specsample.kernels.swap import fast_kernels
+from hf_specsample.runners.cpu.swap import fast_kernels
 
 from .. import toys
 from ..oracle import SAMPLED, assert_same

@@ -8,7 +8,7 @@ import transformers as tf
 from transformers.models.llama import modeling_llama
 
 from hf_specsample.kernels import fused_layer
-from hf_specsample.kernels.swap import fast_kernels
+from hf_specsample.runners.cpu.swap import fast_kernels
 from hf_specsample.sampling.distance import distance
 
 from .. import families, toys

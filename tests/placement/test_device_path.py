@@ -9,7 +9,7 @@ import torch
 import hf_specsample
 from benchmarks.tape import taped
 from hf_specsample import compat
-from hf_specsample.graphs import capture
+from hf_specsample.runners.cuda import capture
 from tests import toys
 from tests.clocks import priced
 

@@ -13,7 +13,7 @@ import hf_specsample
 from benchmarks.gpu_check import ON_THE_CPU
 from benchmarks.scripted import counting_prompts, scripted_head, scripted_pair, shape
 from benchmarks.tape import taped
-from hf_specsample.graphs import capture
+from hf_specsample.runners.cuda import capture
 from hf_specsample.sampling.distance import distance
 from tests import toys
 from tests.clocks import priced

@@ -11,7 +11,7 @@ import hf_specsample
 from hf_specsample.drafters.base import Drafter
 from hf_specsample.drafters.guarded import Guarded
 from hf_specsample.drafters.rows import Rows
-from hf_specsample.models.base import Scored
+from hf_specsample.runners.base import Scored
 from hf_specsample.planning.clock import Clock
 from hf_specsample.planning.experience import Experience
 from hf_specsample.planning.planner import bucket_lengths

@@ -72,18 +72,19 @@ LAYER = _layout(
     key_norm=NORM,
 )
 
-# A layer's cache, whose last slots are for the tokens of the pass.
-CACHE = _layout("", keys=VIEW, values=VIEW)
+# A layer's keys and values. `firsts` has an INTEGER for each row: the position of the token in its first slot.
+CACHE = _layout("firsts", keys=VIEW, values=VIEW)
+INTEGER = _layout("value")
 
-# inputs, embeddings and states (the result): [batch, tokens, hidden]. There are `count` `layers` and `caches`.
-# `cosines` and `sines` have one head.
+# Where a token of a pass belongs. The tokens of a row lie together, in order.
+PLACE = _layout("row position")
+
+# inputs, embeddings and states (the result): [tokens, hidden]. cosines and sines: [tokens, size].
+# There are `count` `layers` and `caches`, and `tokens` `places`.
 # `launcher` and the three workers are C functions. Without a launcher, `team` shares the work.
 PASS = _job_layout(
     "launcher team product_worker attention_worker token_worker "
-    "layers caches count storage numbers batch tokens inputs embeddings states",
-    cosines=VIEW,
-    sines=VIEW,
-    sight=SIGHT,
+    "layers caches count storage numbers tokens places inputs embeddings states cosines sines"
 )
 
 # One `stage` of one layer of a `whole` pass, for each token. It reads `source` and writes `result`.

@@ -10,7 +10,7 @@ from .attention import place
 from .compiling import compiled, helper
 from .emitter import ITEM_BYTES, LANES
 from .intrinsics import allocate, keep_alive, launch, record_at, take_ticket
-from .jobs import ATTENTION, CACHE, LAYER, MATRIX, PASS, PRODUCT, TOKENS
+from .jobs import ATTENTION, CACHE, INTEGER, LAYER, MATRIX, PASS, PLACE, PRODUCT, TOKENS
 from .team import lead
 from .vectors import load, rounded, silu, spread, store, sum_lanes
 
@@ -20,6 +20,7 @@ _QUERY, _KEY, _VALUE, _OUTPUT, _GATE, _UP, _DOWN = range(7)  # a layer's matrice
 _NORMALISE, _ROTATE, _ADD_AND_NORMALISE, _ACTIVATE, _ADD = range(5)  # its stages between products
 _TOKENS_A_THREAD = 4  # fewer are done sooner than a thread is woken
 _MATRIX_BYTES, _LAYER_BYTES, _CACHE_BYTES = MATRIX.itemsize, LAYER.itemsize, CACHE.itemsize
+_PLACE_BYTES, _INTEGER_BYTES = PLACE.itemsize, INTEGER.itemsize
 
 
 @functools.cache
@@ -35,7 +36,7 @@ def token_worker() -> Any:
 
 def _run_layers(address: int) -> None:
     whole = record_at(PASS, address)
-    rows, item = whole.batch * whole.tokens, ITEM_BYTES[whole.numbers]
+    rows, item = whole.tokens, ITEM_BYTES[whole.numbers]
     _copy(whole.numbers, whole.inputs, whole.states, rows * record_at(LAYER, whole.layers).hidden)
     for index in range(whole.count):
         addresses = (address, whole.layers + index * _LAYER_BYTES, whole.caches + index * _CACHE_BYTES)
@@ -79,23 +80,38 @@ def _multiply(whole: Any, layer: Any, matrices: Any, inputs: int, depth: int, ou
     job = jobs[0]
     job.matrices, job.count = layer.matrices + matrices[0] * _MATRIX_BYTES, matrices[1]
     job.storage, job.numbers = whole.storage, whole.numbers
-    job.inputs, job.depth, job.rows = inputs, depth, whole.batch * whole.tokens
+    job.inputs, job.depth, job.rows = inputs, depth, whole.tokens
     job.output, job.width = output, width
     _run(whole, whole.product_worker, jobs, whole.threads)
 
 
 @helper
+def _row_and_slot(whole: Any, cache: Any, token: int) -> tuple[int, int]:
+    where = record_at(PLACE, whole.places + token * _PLACE_BYTES)
+    return where.row, where.position - record_at(INTEGER, cache.firsts + where.row * _INTEGER_BYTES).value
+
+
+@helper
 def _attend(whole: Any, layer: Any, cache: Any, queries: int, projected: int, output: int) -> None:
-    jobs, item = np.zeros(1, ATTENTION), ITEM_BYTES[whole.numbers]
-    job = jobs[0]
-    job.numbers, job.batch, job.tokens = whole.numbers, whole.batch, whole.tokens
-    job.heads, job.kv_heads, job.size, job.value_size = layer.heads, layer.kv_heads, layer.size, layer.size
-    job.queries.address, job.queries.head = queries, layer.size * item
-    job.queries.token, job.queries.row = projected * item, whole.tokens * projected * item
-    job.keys, job.values, job.output = cache.keys, cache.values, output
-    job.scale, job.sight = layer.scale, whole.sight
-    job.sight.window = layer.window
-    _run(whole, whole.attention_worker, jobs, whole.threads)
+    """A job for each row, as rows have their own lengths."""
+    item, first = ITEM_BYTES[whole.numbers], 0
+    while first < whole.tokens:
+        row, slot = _row_and_slot(whole, cache, first)
+        end = first + 1
+        while end < whole.tokens and _row_and_slot(whole, cache, end)[0] == row:
+            end += 1
+        jobs = np.zeros(1, ATTENTION)
+        job = jobs[0]
+        job.numbers, job.batch, job.tokens, job.scale = whole.numbers, 1, end - first, layer.scale
+        job.heads, job.kv_heads, job.size, job.value_size = layer.heads, layer.kv_heads, layer.size, layer.size
+        job.queries.address = queries + first * projected * item
+        job.queries.head, job.queries.token = layer.size * item, projected * item
+        job.keys, job.values = cache.keys, cache.values
+        job.keys.address, job.values.address = place(cache.keys, row, 0, 0), place(cache.values, row, 0, 0)
+        job.output = output + first * layer.heads * layer.size * item
+        job.sight.length, job.sight.reach, job.sight.window = slot + end - first, slot + 1, layer.window
+        _run(whole, whole.attention_worker, jobs, whole.threads)
+        first = end
 
 
 @helper
@@ -104,7 +120,7 @@ def _run_stage(stage: int, addresses: tuple[int, int, int], source: int, result:
     job = jobs[0]
     job.whole, job.layer, job.cache = addresses
     job.stage, job.source, job.result = stage, source, result
-    is_long = whole.batch * whole.tokens >= _TOKENS_A_THREAD * whole.threads
+    is_long = whole.tokens >= _TOKENS_A_THREAD * whole.threads
     _run(whole, whole.token_worker, jobs, whole.threads if is_long else 1)
 
 
@@ -115,7 +131,7 @@ def _for_each_token(address: int) -> None:
     item = ITEM_BYTES[numbers]
     while True:
         token = take_ticket(address)
-        if token >= whole.batch * whole.tokens:
+        if token >= whole.tokens:
             break
         offset = token * hidden * item
         state = whole.states + offset
@@ -169,14 +185,13 @@ def _activate(numbers: int, gate_and_up: int, result: int, size: int) -> None:
 
 
 @helper
-def _rotate_and_store(whole: Any, layer: Any, cache: Any, projections: int, number: int) -> None:
+def _rotate_and_store(whole: Any, layer: Any, cache: Any, projections: int, token: int) -> None:
     """Queries are rotated in place. Keys and values go into the cache."""
     numbers, heads, kv_heads, size = whole.numbers, layer.heads, layer.kv_heads, layer.size
-    row, token = divmod(number, whole.tokens)
-    slot = whole.sight.length - whole.tokens + token
+    row, slot = _row_and_slot(whole, cache, token)
     head_bytes = size * ITEM_BYTES[numbers]
-    first = projections + number * (heads + 2 * kv_heads) * head_bytes
-    cosines, sines = place(whole.cosines, row, 0, token), place(whole.sines, row, 0, token)
+    first = projections + token * (heads + 2 * kv_heads) * head_bytes
+    cosines, sines = whole.cosines + token * head_bytes, whole.sines + token * head_bytes
     for head in range(heads + kv_heads):
         own = first + head * head_bytes
         norm = layer.query_norm if head < heads else layer.key_norm

@@ -1,0 +1,88 @@
+"""The target as its own draft: a 4-bit copy of its matrices drafts on its KV store. Where it cannot, lookup does."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ..config import SpeculativeConfig, uses_lookup
+from ..kernels.faults import loading
+from ..runners.base import Prepared, Runner
+from ..runners.batch import Batch
+from ..runners.choice import on_cpu, on_modules
+from ..runners.cpu.obstacles import in_architecture
+from ..runners.stock import StockRunner
+from . import copy_obstacles
+from .base import Drafter, Draw
+from .draft import Draft
+from .lookup import LookupDrafter
+from .rows import Rows
+
+
+def self_drafters(
+    call: Prepared, target: Callable[[], Batch], draw: Draw, config: SpeculativeConfig, fall_back: Callable[[str], None]
+) -> list[Drafter]:
+    """It does not include the lookup that `config` asks for in any case."""
+    needs_lookup = config.lookup is None and not uses_lookup(config)
+    if reason := copy_obstacles.why_not(call, config):
+        fall_back(reason)
+        return [LookupDrafter()] if needs_lookup else []
+    drafter = SelfDrafter(call.model, target, draw)
+    return [drafter, _Understudy(drafter)] if needs_lookup else [drafter]
+
+
+class SelfDrafter(Drafter):
+    """It keeps no text: each round starts from what the target has read, so it never reads the prompt."""
+
+    name = copy_obstacles.NAME
+
+    def __init__(self, model: Any, target: Callable[[], Batch], draw: Draw) -> None:
+        """`target` gives the batch that the target is on."""
+        self.has_failed = False
+        self._model = model
+        self._target = target
+        self._draw = draw
+        self._on_store: Runner | None = None
+
+    def propose(self, rows: Rows, draft: Draft) -> None:
+        self.has_failed = True  # unless it gets to the end
+        target = self._target()
+        batch = target.on(self._runner(target.runner, draft.room))
+        try:
+            with self._rounded.with_tables():
+                while not rows.end_in(draft) and draft.wants_more():
+                    self._draw(draft, batch.run(draft.ids).logits[:, -1])
+        finally:
+            batch.keep(target.length)
+            if draft.broken:
+                batch.runner.store.scrub()
+        self.has_failed = False
+
+    def _runner(self, target: Runner, room: int) -> Runner:
+        view = self._rounded.view
+        if isinstance(target, StockRunner):
+            if reason := copy_obstacles.in_cache(target.store.cache):  # it may get its layers only from the prompt
+                raise TypeError(reason)
+            return target.twin(view, room)
+        if self._on_store is None:
+            self._on_store = (on_modules if in_architecture(view) else on_cpu)(view, target.store)
+        return self._on_store
+
+    @functools.cached_property
+    def _rounded(self) -> Any:
+        """It needs Numba, and may take seconds to make."""
+        with loading():
+            from ..runners.cpu.rounding import rounded_model
+
+        return rounded_model(self._model, bits=4)
+
+
+class _Understudy(LookupDrafter):
+    """At a fixed length, lookup drafts only once the copy has failed."""
+
+    def __init__(self, drafter: SelfDrafter) -> None:
+        super().__init__()
+        self._drafter = drafter
+
+    def propose(self, rows: Rows, draft: Draft) -> None:
+        if self._drafter.has_failed:
+            super().propose(rows, draft)

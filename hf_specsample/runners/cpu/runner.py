@@ -1,0 +1,157 @@
+"""The cpu runner: all layers of a pass as one call of the kernels, over weights of 32, 16, 8 or 4 bits."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+import transformers as tf
+from torch import Tensor
+
+from ... import compat
+from ...kernels.linear import Matrix
+from ...kernels.stack import Layer, Norm, Stack, Tokens, cache_records
+from ...kernels.tensors import is_dense
+from ..base import Feed, Runner, Scored
+from ..store import KVStore
+from .rounded import RoundedLayer
+from .swap import is_long_prompt
+
+
+class Fused(Protocol):
+    """A network whose layers the kernels know, with what comes before and after them."""
+
+    stack: Stack
+
+    def begin(self, ids: Tensor, states: Tensor | None, positions: Tensor) -> tuple[Tensor, ...]:
+        """For tokens in a line: the first layer's inputs, then the tensors of `Tokens`."""
+
+    def finish(self, feed: Feed, states: dict[int, Tensor]) -> tuple[Tensor, dict[int, Tensor]]:
+        """The logits and tapped states, from those after each number of layers, [rows, columns, hidden]."""
+
+
+class CpuRunner(Runner):
+    """Padding is never computed."""
+
+    name = "cpu"
+
+    def __init__(self, network: Fused, store: KVStore) -> None:
+        self.store = store
+        self._network = network
+        self._stack = network.stack
+        self._is_rounded = self._stack.layers[0].matrices[0].scale is not None
+        self._records: tuple[int, Any] = -1, None  # the store's count of moves, and its buffers as of then
+
+    def run(self, feed: Feed) -> Scored:
+        counts = feed.real.sum(1).tolist()
+        self.store.reserve(feed.rows, counts)
+        rows, columns = np.nonzero(feed.real)
+        starts = np.array([(row.index, row.length) for row in feed.rows], np.int64)  # type: ignore[attr-defined]
+        places = starts[rows]
+        places[:, 1] += feed.real.cumsum(1)[rows, columns] - 1
+        is_whole = len(places) == feed.real.size
+
+        def packed(values: Tensor) -> Tensor:
+            values = values[:, values.shape[1] - feed.width :].cpu()
+            return values.flatten(0, 1) if is_whole else values[rows, columns]
+
+        def unpacked(values: Tensor, width: int) -> Tensor:
+            if is_whole:
+                return values.unflatten(0, feed.real.shape)[:, -width:]
+            grid, wanted = values.new_zeros(len(counts), width, values.shape[1]), columns >= feed.width - width
+            grid[rows[wanted], columns[wanted] - feed.width + width] = values[wanted]
+            return grid
+
+        given = None if feed.states is None else packed(feed.states)
+        states, *parts = self._network.begin(packed(feed.ids), given, torch.from_numpy(places[:, 1]))
+        tokens, caches, depth = Tokens(places, *parts), self._caches(), len(self._stack.layers)
+        # A target's token must get the same bits in any draft. A prompt has its own product.
+        is_prompt = self._is_rounded or is_long_prompt(feed.width) or not starts[:, 1].any()
+        tapped = {tap % (depth + 1) for tap in feed.taps.layers}
+        kept = {0: unpacked(states, feed.width)} if 0 in tapped else {}
+        for first, end in itertools.pairwise(sorted({0, *tapped, depth})):
+            states = self._stack.run(states, tokens, caches, range(first, end), is_prompt=is_prompt)
+            kept[end] = unpacked(states, feed.width if end in tapped else feed.logits)
+        result = self._network.finish(feed, kept)
+        for row, count in zip(feed.rows, counts, strict=True):
+            row.length += count
+        return Scored(0, feed.width, *result)
+
+    def _caches(self) -> np.ndarray:
+        store, layers = self.store, self._stack.layers
+        if self._records[0] != store.moves:
+            buffers = [self._buffers(index, layer) for index, layer in enumerate(layers)]
+            self._records = store.moves, cache_records(buffers)
+        firsts = {window: layout.firsts.ctypes.data for window, layout in store.layouts.items()}
+        self._records[1]["firsts"] = [firsts[store.window_of(index)] for index in range(len(layers))]
+        return self._records[1]
+
+    def _buffers(self, index: int, layer: Layer) -> tuple[Tensor, Tensor]:
+        heads, dtype = layer.matrices[1].width // layer.size, self._stack.dtype
+        like = torch.empty((0, heads, 0, layer.size), dtype=dtype, device="cpu")
+        keys, values, layout = self.store.buffers(index, like, like)
+        if not all(
+            is_dense(part, dtype, (len(layout.firsts), heads, layout.slots, layer.size)) for part in (keys, values)
+        ):
+            raise ValueError(f"the KV cache, of {keys.dtype} and {keys.shape[1]} heads, was made by another model")
+        return keys, values
+
+
+class FusedDecoder(Fused):
+    """For a model, or a rounded view of one, that `obstacles.in_architecture` allows.
+
+    The embedding, the rotary angles, the last norm and the output layer are the model's own modules.
+    """
+
+    def __init__(self, model: tf.PreTrainedModel) -> None:
+        decoder = model.get_decoder()
+        windows = compat.attention_layers(model.config) or ()
+        layers = [
+            _described(layer, window, model.dtype) for layer, (_, window) in zip(decoder.layers, windows, strict=True)
+        ]
+        self.stack = Stack(layers, model.dtype)
+        self._decoder, self._output = decoder, model.get_output_embeddings()
+
+    def begin(self, ids: Tensor, states: Tensor | None, positions: Tensor) -> tuple[Tensor, ...]:
+        inputs = self._decoder.embed_tokens(ids[None]).to(self.stack.dtype).contiguous()
+        return inputs[0], *(turn[0] for turn in self._decoder.rotary_emb(inputs, positions[None]))
+
+    def finish(self, feed: Feed, states: dict[int, Tensor]) -> tuple[Tensor, dict[int, Tensor]]:
+        depth = len(self.stack.layers)
+        normed = self._decoder.norm(states[depth])
+        if not compat.BEFORE_THE_NORM.items() <= feed.taps.arguments.items():
+            states = states | {depth: normed}
+        return self._output(normed[:, -feed.logits :]), {tap: states[tap % (depth + 1)] for tap in feed.taps.layers}
+
+
+def matrices_of(attention: Any, mlp: Any, dtype: torch.dtype) -> Sequence[Matrix]:
+    projections = attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj
+    return [_matrix_of(projection, dtype) for projection in (*projections, mlp.gate_proj, mlp.up_proj, mlp.down_proj)]
+
+
+def norm_of(module: Any, dtype: torch.dtype) -> Any:
+    return None if module is None else Norm(module.weight.detach().to(dtype), module.variance_epsilon)
+
+
+def _described(layer: Any, window: int, dtype: torch.dtype) -> Layer:
+    attention = layer.self_attn
+    return Layer(
+        matrices_of(attention, layer.mlp, dtype),
+        size=attention.head_dim,
+        scale=attention.scaling,
+        input_norm=norm_of(layer.input_layernorm, dtype),
+        mlp_norm=norm_of(layer.post_attention_layernorm, dtype),
+        query_norm=norm_of(getattr(attention, "q_norm", None), dtype),
+        key_norm=norm_of(getattr(attention, "k_norm", None), dtype),
+        window=window,
+        rotates=bool(getattr(attention, "use_rope", True)),
+    )
+
+
+def _matrix_of(projection: Any, dtype: torch.dtype) -> Matrix:
+    rounded = vars(projection).get("forward")
+    matrix = (
+        rounded.matrix if isinstance(rounded, RoundedLayer) else Matrix(projection.weight.detach(), projection.bias)
+    )
+    return matrix if matrix.bias is None else matrix._replace(bias=matrix.bias.detach().to(dtype))

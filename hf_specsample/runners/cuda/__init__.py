@@ -1,0 +1,1 @@
+"""The cuda runner, and what else only a GPU needs."""

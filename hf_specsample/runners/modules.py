@@ -1,0 +1,147 @@
+"""The modules runner: a network's unmodified modules over a `KVStore`, with our positions and masks."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import transformers as tf
+from torch import Tensor
+
+from .base import Feed, Runner, Scored
+from .devices import upload
+from .store import KVStore
+
+_COLUMNS_AT_ONCE = 1024  # a mask grows with the square of a pass
+
+
+class Window(NamedTuple):
+    """Which earlier tokens a layer's queries see."""
+
+    size: int = 0  # 0 for all
+    is_chunked: bool = False  # those in the same chunk of that size, and not the latest
+
+
+class PassCache(tf.Cache):
+    """What a network is given as its cache for one pass. It reads nothing back from the device, so a graph can hold it."""
+
+    def __init__(self, store: KVStore, span: slice, table: Tensor, visible: dict[int, int]) -> None:
+        """`span` are the rows of the store, and `visible` the slots that attention reads, for each of its windows.
+
+        `table` is from `_table`.
+        """
+        super().__init__(layers=[])
+        self.claimed_length = 0  # the answer to a model that asks, as there is no true one
+        self._store, self._span, self._visible = store, span, visible
+        width = (table.shape[1] - len(visible)) // 2
+        self.positions, real, *firsts = table.split([width, width] + [1] * len(visible), 1)  # [rows, width]
+        self._firsts = dict(zip(visible, firsts, strict=True))
+        self._rows = torch.arange(len(table), device=table.device)[:, None]
+        self._slots = {
+            window: (self.positions - first).masked_fill(real == 0, store.layouts[window].slots - 1)
+            for window, first in self._firsts.items()
+        }
+
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> tuple[Tensor, ...]:
+        window = self._store.window_of(layer_idx)
+        rows, slots = self._rows.to(keys.device), self._slots[window].to(keys.device)
+        buffers = [buffer[self._span] for buffer in self._store.buffers(layer_idx, keys, values)[:2]]
+        for buffer, new in zip(buffers, (keys, values), strict=True):
+            buffer[rows, :, slots] = new.transpose(1, 2).to(buffer.dtype)
+        return tuple(buffer[:, :, : self._visible[window]] for buffer in buffers)
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.claimed_length
+
+    def ages(self, layer: int) -> Tensor:
+        """[rows, 1, width, keys], how many tokens each key of `layer` lies before each query."""
+        window = self._store.window_of(layer)
+        keys = self._firsts[window] + torch.arange(self._visible[window], device=self.positions.device)
+        return self.positions[:, None, :, None] - keys[:, None, None]
+
+    def seen(self, layer: int, window: Window) -> Tensor:
+        """The causal mask of `layer`, as booleans."""
+        ages = self.ages(layer)
+        if window.is_chunked:
+            return (ages >= 0) & (ages <= self.positions[:, None, :, None] % window.size)
+        return (ages >= 0) & (ages < window.size) if window.size else ages >= 0
+
+
+# From a feed whose ids are the new ones alone, to its logits and tapped states.
+Network = Callable[[Feed, PassCache], tuple[Tensor, dict[int, Tensor]]]
+
+
+class ModulesRunner(Runner):
+    def __init__(self, network: Network, store: KVStore, device: torch.device) -> None:
+        self.store = store
+        self._network = network
+        self._device = device
+
+    @property
+    def name(self) -> str:
+        return "modules"
+
+    def run(self, feed: Feed) -> Scored:
+        feed = feed._replace(ids=feed.ids[:, feed.ids.shape[1] - feed.width :].to(self._device))
+        lengths = [row.length for row in feed.rows]
+        ends = range(feed.width, 0, -_COLUMNS_AT_ONCE)[::-1]
+        try:
+            pieces = [self._in_order(_piece(feed, max(end - _COLUMNS_AT_ONCE, 0), end)) for end in ends]
+        except BaseException:
+            self.keep(dict(zip(feed.rows, lengths, strict=True)))
+            raise
+        logits, states = pieces[-1]
+        if len(pieces) > 1:
+            states = {tap: torch.cat([piece[tap] for _, piece in pieces], 1) for tap in states}
+        return Scored(0, feed.width, logits, states)
+
+    def _in_order(self, feed: Feed) -> tuple[Tensor, dict[int, Tensor]]:
+        """A pass is over a run of the store's rows. Those between the feed's own get padding alone."""
+        indices = np.array([row.index for row in feed.rows])  # type: ignore[attr-defined]
+        span = slice(int(indices.min()), int(indices.max()) + 1)
+        if list(feed.rows) == self.store.rows[span]:
+            return self._advance(feed, span)
+        places, sources = indices - span.start, np.zeros(span.stop - span.start, np.int64)
+        sources[places] = np.arange(len(places))
+        real = np.zeros((len(sources), feed.width), bool)
+        real[places] = feed.real
+        there, back = (upload(torch.from_numpy(order), self._device) for order in (sources, places))
+        states = None if feed.states is None else feed.states[there]
+        feed = feed._replace(rows=self.store.rows[span], ids=feed.ids[there], real=real, states=states)
+        logits, tapped = self._advance(feed, span)
+        return logits[back], {tap: part[back] for tap, part in tapped.items()}
+
+    def _advance(self, feed: Feed, span: slice) -> tuple[Tensor, dict[int, Tensor]]:
+        counts = feed.real.sum(1).tolist()
+        self.store.reserve(feed.rows, counts)
+        ends = np.array([row.length for row in feed.rows]) + counts
+        visible = {
+            window: max(int((ends - layout.firsts[span]).max()), 1) for window, layout in self.store.layouts.items()
+        }
+        result = self._pass(feed, span, visible)
+        for row, count in zip(feed.rows, counts, strict=True):
+            row.length += count
+        return result
+
+    def _pass(self, feed: Feed, span: slice, visible: dict[int, int]) -> tuple[Tensor, dict[int, Tensor]]:
+        table = upload(self._table(feed, span), self._device)
+        return self._network(feed, PassCache(self.store, span, table, visible))
+
+    def _table(self, feed: Feed, span: slice) -> Tensor:
+        """All that a pass knows of its rows, for one transfer: positions, the mask, and each layout's first position."""
+        lengths = np.array([[row.length] for row in feed.rows])
+        positions = np.maximum(lengths + feed.real.cumsum(1) - 1, 0)  # padding repeats the one before it
+        firsts = [layout.firsts[span, None] for layout in self.store.layouts.values()]
+        return torch.from_numpy(np.concatenate([positions, feed.real, *firsts], 1, dtype=np.int64))
+
+
+def additive(seen: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, torch.finfo(dtype).min)
+
+
+def _piece(feed: Feed, start: int, end: int) -> Feed:
+    if end - start == feed.width:
+        return feed
+    states = None if feed.states is None else feed.states[:, start:end]
+    logits = feed.logits if end == feed.width else 1
+    return feed._replace(ids=feed.ids[:, start:end], real=feed.real[:, start:end], logits=logits, states=states)
