@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,8 +13,8 @@ from .. import compat
 from ..decoding.decode import decode
 from ..decoding.request import Request
 from ..kernels.swap import fast_kernels
-from ..memory import lock, memory_of
-from ..sampling.noise import Randomness
+from ..memory import memory_of
+from ..sampling.private import PrivateDraws
 from ..stats import SpeculativeStats
 from . import routing
 from .arguments import Call, take_request, take_stop_strings
@@ -135,23 +135,8 @@ def _run_stock(call: Call, stock: Callable[..., Any], request: Request, reason: 
     request.fall_back(reason)
     mark = _left_to_stock.set(call.base)
     try:
-        with _seeded(request.config.seed, compat.input_device(call.base)):
+        seed = request.config.seed
+        with contextlib.nullcontext() if seed is None else PrivateDraws(seed):
             return stock(*call.args, **call.kwargs)
     finally:
         _left_to_stock.reset(mark)
-
-
-@contextlib.contextmanager
-def _seeded(seed: int | None, device: torch.device) -> Iterator[None]:
-    """Stock `generate` has no private generator, so the global one is borrowed and put back."""
-    if seed is None:
-        yield
-        return
-    randomness = Randomness()
-    with lock():  # our other calls must not draw the seeded numbers
-        before = randomness.state(device)
-        randomness.restore(torch.Generator(device).manual_seed(seed).get_state(), device)
-        try:
-            yield
-        finally:
-            randomness.restore(before, device)
