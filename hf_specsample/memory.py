@@ -25,6 +25,10 @@ class Memory:
     experience: MutableMapping[nn.Module, dict[Any, Any]] = field(default_factory=weakref.WeakKeyDictionary)
     # Of a target: the drafts that were loaded for it, each with its device, by name.
     drafts: dict[str, tuple[Any, nn.Module]] = field(default_factory=dict)
+    # Of a target: the checkpoint that `load_pair` read it from.
+    checkpoint: Any = None
+    # Of a target: its tokenizer (None if unknown) and a loaded draft's, unless they were found to be the same.
+    tokenizers: MutableMapping[nn.Module, tuple[Any, Any]] = field(default_factory=weakref.WeakKeyDictionary)
     # Of a target: its 4-bit copy, with what else `self_draft` keeps.
     self_draft: dict[Any, Any] = field(default_factory=dict)
     # Of a draft: its side of each conversation, for as long as the target's cache lives.

@@ -11,26 +11,32 @@ import transformers as tf
 from .. import compat
 from ..heads import dflash_layouts, eagle3_layouts, mtp_weights
 from ..heads.files import Saved, listed
-from ..heads.kinds import require_fit
-from .checkpoint import TOKENIZER_FILES, Checkpoint
+from .checkpoint import Checkpoint
+from .location import Location
 
 _SIGNS = ("draft_vocab_size", "eagle_config", "dflash_config", "speculators_model_type", "medusa_num_heads")
 _HEAD_CLASS = re.compile("eagle(?!.*generation)|dflash|speculator", re.IGNORECASE)  # not the Eagle vision models
 
 
+class _SavedAt(Saved):
+    def __init__(self, location: Location) -> None:
+        super().__init__(location.name)
+        self.location = location
+
+    def path(self, file: str) -> str | None:
+        return self.location.file(file)
+
+
 @dataclass(frozen=True)
 class HeadCheckpoint:
     name: str
-    saved: Saved
+    saved: _SavedAt
     layouts: Any  # the module that reads its kind; None for a Gemma 4 assistant, which transformers reads
-
-    def tokenizer(self) -> None:
-        """A head writes in its target's."""
 
     def skeleton(self, dtype: torch.dtype | str) -> Any:
         """The head with no memory behind its weights."""
         if self.layouts is None:
-            return Checkpoint.find(self.name).skeleton(dtype)
+            return Checkpoint.at(self.saved.location).skeleton(dtype)
         return self.layouts.skeleton(self.saved).to(self.saved.dtype if dtype == "auto" else dtype)
 
     def load(self, *, device_map: dict[str, Any], dtype: torch.dtype | str) -> torch.nn.Module:
@@ -39,7 +45,7 @@ class HeadCheckpoint:
             head.name_or_path = self.name
             return head
         kind = compat.head_class(compat.GEMMA_ASSISTANTS[self.saved.config["model_type"]])
-        head, report = kind.from_pretrained(self.name, device_map=device_map, dtype=dtype, output_loading_info=True)
+        head, report = self.saved.location.load(kind, device_map=device_map, dtype=dtype, output_loading_info=True)
         if missing := report["missing_keys"]:
             raise ValueError(f"the head {self.name!r} lacks weights: {listed(missing)}")
         return head
@@ -54,26 +60,15 @@ class PredictionLayers:
         mtp_weights.require_layers(target.name, target.config)
         self._target = target
 
-    def tokenizer(self) -> None:
-        """They write in their target's."""
-
     def skeleton(self, dtype: torch.dtype | str) -> Any:
         return mtp_weights.skeleton(self._target.skeleton(dtype))
 
 
-def find_draft(
-    name: str | os.PathLike[str], target: tf.PreTrainedConfig, trust_remote_code: bool
-) -> Checkpoint | HeadCheckpoint:
-    """Raises for a head that is not whole, or was made for another `target`."""
-    if isinstance(name, str | os.PathLike):
-        saved = Saved(os.path.expanduser(name))
-        if saved.path(tf.CONFIG_NAME) and (head := _as_head(saved)):
-            require_fit(head.skeleton("auto"), target)
-            return head
-    return Checkpoint.find(name, trust_remote_code)
-
-
-def _as_head(saved: Saved) -> HeadCheckpoint | None:
+def find_head(location: Location) -> HeadCheckpoint | None:
+    """None for an ordinary model. Raises for a head that is not whole."""
+    saved = _SavedAt(location)
+    if saved.path(tf.CONFIG_NAME) is None:
+        return None
     config = saved.config
     if (assistant := compat.GEMMA_ASSISTANTS.get(config.get("model_type", ""))) is not None:
         compat.head_class(assistant)
@@ -94,10 +89,10 @@ def _as_head(saved: Saved) -> HeadCheckpoint | None:
     )
 
 
-def _has_fc(saved: Saved) -> bool:
+def _has_fc(saved: _SavedAt) -> bool:
     """The sign of a head whose config does not say that it is one."""
     # To see the tensors of a Hub repository is to download them. One with a tokenizer is spared that for now.
-    if not os.path.isdir(saved.name) and any(map(saved.path, TOKENIZER_FILES)):
+    if not os.path.isdir(saved.name) and saved.location.has_tokenizer():
         return False
     try:
         return "fc.weight" in saved.shapes or dflash_layouts.is_dflash(saved)

@@ -1,17 +1,25 @@
-"""Drafts that are named by a string, each loaded once for a target."""
+"""Drafts that are named for a target that is already loaded, each loaded once."""
 
+import copy
 import functools
 import os
+import threading
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import transformers as tf
 
 from .. import compat
 from ..heads import mtp_weights
-from ..memory import lock, memory_of
+from ..introspection.views import view_of
+from ..memory import memory_of
 from ..notices import log
-from .heads import find_draft
+from .drafts import SavedDraft, TokenizerMismatch
+from .location import Location
+
+# The loads under way, by process, target and name: a forked child must not wait for its parent's threads.
+_loading: dict[tuple[int, int, str], threading.Event] = {}
 
 
 def named_draft(name: str, target: tf.PreTrainedModel) -> torch.nn.Module:
@@ -22,19 +30,7 @@ def named_draft(name: str, target: tf.PreTrainedModel) -> torch.nn.Module:
 
 def prediction_layers(target: tf.PreTrainedModel) -> torch.nn.Module:
     """The draft that is named "mtp"."""
-    return _once("mtp", target, mtp_weights.load)
-
-
-def _once(name: str, target: tf.PreTrainedModel, load: Callable[..., torch.nn.Module]) -> torch.nn.Module:
-    device = compat.input_device(target)
-    with lock():
-        drafts = memory_of(target).drafts
-        if name not in drafts or drafts[name][0] != device:
-            # Setting up a model may draw random numbers, which would change the text that a seed gives.
-            with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-                drafts[name] = device, load(target, device)
-            log.info("draft %s: whole on %s", name, device)
-        return drafts[name][1]
+    return _once("mtp", target, _load_prediction_layers)
 
 
 def settled(name: str) -> str:
@@ -43,11 +39,31 @@ def settled(name: str) -> str:
     return os.path.abspath(folder) if os.path.isdir(folder) else name
 
 
+def _once(name: str, target: tf.PreTrainedModel, load: Callable[..., torch.nn.Module]) -> torch.nn.Module:
+    """A load may take minutes, so only the calls that need this very draft wait for it."""
+    drafts, device = memory_of(target).drafts, compat.input_device(target)
+    key = os.getpid(), id(target), name
+    while (kept := drafts.get(name)) is None or kept[0] != device:
+        done = threading.Event()
+        if (first := _loading.setdefault(key, done)) is not done:
+            first.wait()
+            continue
+        try:
+            with torch.inference_mode(False):
+                drafts[name] = device, load(target, device)
+        finally:
+            del _loading[key]
+            done.set()
+    return kept[1]
+
+
 def _load(name: str, target: tf.PreTrainedModel, device: torch.device) -> torch.nn.Module:
-    """What it returns must not refer to `target`, which would then never be freed."""
+    reads_text = not target.config.is_encoder_decoder  # drafting through text has no way to an encoder
     try:
-        checkpoint = find_draft(name, target.config, trust_remote_code=False)
-        return checkpoint.load(device_map={"": device}, dtype=target.dtype)
+        draft = SavedDraft.at(Location.of(name), target.config, _tokenizer_of(target), other_tokenizer=reads_text)
+        return draft.load(target, device, target.dtype)
+    except TokenizerMismatch as error:
+        raise ValueError(f"{error}; an encoder-decoder model needs a draft with its own") from None
     except ValueError as error:
         if "trust_remote_code" not in str(error):
             raise
@@ -55,3 +71,25 @@ def _load(name: str, target: tf.PreTrainedModel, device: torch.device) -> torch.
             f"the draft {name!r} comes with code of its own, which is never run for a name alone; "
             "if you trust it, load it with trust_remote_code=True and pass the model"
         ) from None
+
+
+def _tokenizer_of(target: tf.PreTrainedModel) -> Any:
+    """The one that was saved with it; None if there is none that can be read."""
+    source = memory_of(target).checkpoint or Location.of(target.config.name_or_path)
+    try:
+        return source.tokenizer() if source.name else None
+    except (OSError, ValueError, ImportError):  # it may need remote code, or a library
+        log.info("could not read the target's tokenizer", exc_info=True)
+        return None
+
+
+def _load_prediction_layers(target: tf.PreTrainedModel, device: torch.device) -> torch.nn.Module:
+    checkpoint = memory_of(target).checkpoint
+    if checkpoint is not None and checkpoint.weights.options:
+        # transformers reads them by the target's name alone, which leads to the main branch in the default cache.
+        target = view_of(target, compat.children(target))
+        target.config = copy.deepcopy(target.config)
+        target.config.name_or_path = os.path.dirname(checkpoint.weights.file(tf.CONFIG_NAME))
+    layers = mtp_weights.load(target, device)
+    log.info("draft mtp: whole on %s", device)
+    return layers

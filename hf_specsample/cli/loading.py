@@ -6,8 +6,9 @@ from typing import Any
 
 from .. import compat
 from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.drafts import TokenizerMismatch
 from ..drafters.early_exit import layer_count
-from ..loading.pair import CACHE_TOKENS, STRATEGIES, Models, TokenizerMismatch, load_models
+from ..loading.pair import CACHE_TOKENS, STRATEGIES, Models, load_models
 from ..prompts import Example
 from . import values
 from .terminal import set_verbosity

@@ -9,6 +9,7 @@ import os
 import socket
 
 from .. import compat, notices
+from ..serving.guards import ROUTES
 from ..serving.model import ServedModel, log
 from ..serving.source import Source
 from ..text.escaping import one_line
@@ -36,7 +37,8 @@ def run(args: argparse.Namespace) -> None:
     compat.require_server()
     options.speculative_config(args)  # a bad option should not wait for the weights
     terminal.set_verbosity(args.verbose)
-    source = Source(args.target, args.trust_remote_code, functools.partial(_load, args))
+    template_values = args.chat_template_kwargs or {}
+    source = Source(args.target, args.trust_remote_code, template_values, functools.partial(_load, args))
     source.configs()
     with _listen(args.host, args.port) as listener:
         host, port = listener.getsockname()[:2]
@@ -49,10 +51,10 @@ def run(args: argparse.Namespace) -> None:
             default_seed=args.seed,
             max_model_len=args.max_model_len,
             enable_cors=args.enable_cors,
-            chat_template_kwargs=json.dumps(args.chat_template_kwargs or {}),
+            chat_template_kwargs=json.dumps(template_values),
         )
         try:
-            compat.run_server(source, listener, **settings)
+            compat.run_server(source, listener, routes=ROUTES, **settings)
         except RuntimeError as error:  # it holds the worker's own error, as text
             raise ChildProcessError(str(error)) from error
 

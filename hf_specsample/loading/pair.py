@@ -1,6 +1,5 @@
 """Loading a target with its drafts."""
 
-import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,25 +8,20 @@ import torch
 
 from .. import compat, notices
 from ..checkpoints.checkpoint import Checkpoint
-from ..checkpoints.heads import HeadCheckpoint, PredictionLayers, find_draft
+from ..checkpoints.drafts import SavedDraft, TokenizerMismatch
+from ..checkpoints.heads import PredictionLayers
+from ..checkpoints.location import HUB_OPTIONS, Location, Name
 from ..checkpoints.named import prediction_layers
 from ..config import is_count
+from ..memory import memory_of
 from ..plugin.entry import enable
 from ..self_draft import obstacles
 from ..self_draft.layers import layers_of
-from ..text.tokenizers import same_tokens
 from .budget import Budget, Device, Footprint, label, readable
 
 CACHE_TOKENS = 2048
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 _SHARDING = ("tp_plan", "device_mesh", "distributed_config")
-
-Name = str | os.PathLike[str]
-SavedDraft = Checkpoint | HeadCheckpoint | PredictionLayers
-
-
-class TokenizerMismatch(ValueError):
-    """Each front end adds its own way to allow the pair."""
 
 
 class LoadedDraft(NamedTuple):
@@ -67,8 +61,9 @@ def load_pair(
         dtype: For both models. "auto" keeps each one's saved type.
         draft_device: Overrides the choice of the draft's device.
         cache_tokens: How many tokens, over all rows of a batch, to keep cache room for.
-        other_tokenizer: Allow a draft with another tokenizer, which `generate` then needs as `assistant_tokenizer`.
-        target_options: Passed to the target's `from_pretrained`.
+        other_tokenizer: Allow a draft with another tokenizer, which then drafts through text.
+        target_options: Passed to the target's `from_pretrained`. `revision` and `subfolder` hold for all of its files,
+            and `token`, `cache_dir`, `local_files_only` and `proxies` for the draft's and an adapter's base's too.
     """
     try:
         models = load_models(
@@ -85,8 +80,7 @@ def load_pair(
             **target_options,
         )
     except TokenizerMismatch as error:
-        advice = "pass other_tokenizer=True here, and tokenizer= and assistant_tokenizer= to generate"
-        raise ValueError(f"{error}; to draft through text, {advice}") from None
+        raise ValueError(f"{error}; to draft through text, pass other_tokenizer=True") from None
     loaded_draft = models.drafts[0].model if models.drafts else None
     if models.drafts and loaded_draft is None:
         enable(models.target, draft)
@@ -114,10 +108,10 @@ def load_models(
     planned = device_map in STRATEGIES and not sharded
     if max_memory is not None and not planned:
         raise ValueError('max_memory needs a device_map that plans, such as "auto", and a target that is not sharded')
-    target = Checkpoint.find(target_name, trust_remote_code)
-    drafts = [_find_draft(name, target) for name in draft_names if name != "self"]
+    hub_options = {name: target_options.pop(name, None) for name in HUB_OPTIONS}
+    target = Checkpoint.at(Location.of(target_name, trust_remote_code, **hub_options))
     tokenizer = target.required_tokenizer()
-    tokenizers = [_own_tokenizer(draft, target, tokenizer, allowed=other_tokenizer) for draft in drafts]
+    drafts = [_find_draft(name, target, tokenizer, other_tokenizer) for name in draft_names if name != "self"]
 
     devices, no_copy = [draft_device] * len(drafts), None
     if planned:
@@ -126,28 +120,29 @@ def load_models(
         plan = _plan(target, drafts, max_memory, dtype, cache_tokens, draft_device, with_copy=with_copy)
         devices, target_options["max_memory"], no_copy = plan
     model = target.load(device_map=None if sharded else device_map, dtype=dtype, **target_options)
-    notices.log.info("target %s: %s", target.name, _describe(compat.base_model(model)))
+    base = compat.base_model(model)
+    memory_of(base).checkpoint = target
+    notices.log.info("target %s: %s", target.name, _describe(base))
     if no_copy:
-        obstacles.refuse(compat.base_model(model), no_copy)
+        obstacles.refuse(base, no_copy)
     loaded = []
-    for draft, device, own in zip(drafts, devices, tokenizers, strict=True):
+    for draft, device in zip(drafts, devices, strict=True):
         if isinstance(draft, PredictionLayers):
-            prediction_layers(compat.base_model(model))
+            prediction_layers(base)
             loaded.append(LoadedDraft(draft.name, None, None))
-            continue
-        device = compat.input_device(compat.base_model(model)) if device is None else device
-        loaded.append(LoadedDraft(draft.name, draft.load(device_map={"": device}, dtype=dtype), own))
-        notices.log.info("draft %s: whole on %s", draft.name, label(device))
+        else:
+            device = compat.input_device(base) if device is None else device
+            loaded.append(LoadedDraft(draft.name, draft.load(base, device, dtype), draft.tokenizer))
     for place, name in enumerate(draft_names):
         if name == "self":
             loaded.insert(place, LoadedDraft("self", None, None))
     return Models(enable(model), loaded, tokenizer)
 
 
-def _find_draft(name: Name, target: Checkpoint) -> SavedDraft:
+def _find_draft(name: Name, target: Checkpoint, tokenizer: Any, other_tokenizer: bool) -> SavedDraft | PredictionLayers:
     if name == PredictionLayers.name:
         return PredictionLayers(target)
-    return find_draft(name, target.config, target.trust_remote_code)
+    return SavedDraft.at(target.location.other(name), target.config, tokenizer, other_tokenizer=other_tokenizer)
 
 
 def _as_dtype(dtype: Any) -> torch.dtype | str:
@@ -157,19 +152,9 @@ def _as_dtype(dtype: Any) -> torch.dtype | str:
     return resolved
 
 
-def _own_tokenizer(draft: SavedDraft, target: Checkpoint, tokenizer: Any, *, allowed: bool) -> Any:
-    """The draft's tokenizer if it differs from the target's. A draft saved without one is taken to share it."""
-    own = draft.tokenizer()
-    if own is None or same_tokens(tokenizer, own):
-        return None
-    if not allowed:
-        raise TokenizerMismatch(f"the draft {draft.name!r} and the target {target.name!r} have different tokenizers")
-    return own
-
-
 def _plan(
     target: Checkpoint,
-    drafts: list[SavedDraft],
+    drafts: list[SavedDraft | PredictionLayers],
     max_memory: Mapping[Device, int | str] | None,
     dtype: torch.dtype | str,
     cache_tokens: int,

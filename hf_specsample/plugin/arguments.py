@@ -9,10 +9,11 @@ from typing import Any
 import transformers as tf
 
 from .. import compat
-from ..config import MOST_DRAFT_TOKENS, SpeculativeConfig, is_count, is_length, rule_of, uses_lookup
+from ..config import MOST_DRAFT_TOKENS, SpeculativeConfig, is_count, is_length, uses_lookup
 from ..decoding.request import Request
 from ..drafters.early_exit import layer_count
 from ..heads.kinds import is_head
+from ..memory import memory_of
 from ..notices import warn_once
 from ..text.tokenizers import same_tokens
 from .attachment import require_draft
@@ -72,58 +73,65 @@ def take_request(call: Call, config: SpeculativeConfig) -> Request:
         if not (is_count(early_exit) and 0 < early_exit <= layer_count(call.base)):
             layers = layer_count(call.base)
             raise ValueError(f"assistant_early_exit must be a number of layers from 1 to {layers}, not {early_exit!r}")
-    has_draft = draft is not None or early_exit is not None or config.draft is not None
-    request = Request(call.base, _take_length(call, config, has_draft), draft, early_exit and int(early_exit))
+    request = Request(call.base, _take_length(call, config), draft, early_exit and int(early_exit))
     if early_exit is not None and early_exit <= (first := compat.first_attention_layer(call.base)):
         request.early_exit = None
         request.fall_back(f"an early exit needs an attention layer; set assistant_early_exit to {first + 1} or more")
         if not uses_lookup(request.config):
             request.config = dataclasses.replace(request.config, draft_length=0)
-    tokenizer, draft_tokenizer = call.kwargs.get("tokenizer"), call.kwargs.pop("assistant_tokenizer", None)
-    is_model = draft is not None and not is_head(draft)
-    if is_model and draft_tokenizer is not None:
-        if tokenizer is None:
-            raise ValueError("assistant_tokenizer needs the target's tokenizer too: pass tokenizer=")
-        request.tokenizers = None if same_tokens(tokenizer, draft_tokenizer) else (tokenizer, draft_tokenizer)
-    elif is_model and abs(_vocabulary_size(draft) - _vocabulary_size(call.base)) > _MOST_PADDING:
-        warn_once(
-            call.base,
-            "The draft's vocabulary is far from the target's in size. If its tokenizer differs, little will be "
-            "accepted unless you pass tokenizer= and assistant_tokenizer=.",
-        )
+    request.tokenizers = _take_tokenizers(call, draft)
     names = ("inputs", call.base.main_input_name)
     request.prompt = next((value for value in (*call.args, *map(call.kwargs.get, names)) if value is not None), None)
     request.arguments = {name: value for name, value in call.kwargs.items() if value is not None and name != "inputs"}
     return request
 
 
-def _take_length(call: Call, config: SpeculativeConfig, has_draft: bool) -> SpeculativeConfig:
-    # A model's saved value is meant for when that model is the draft, so only the call's own counts.
+def _take_tokenizers(call: Call, draft: Any) -> tuple[Any, Any] | None:
+    """The target's and the draft's, if they differ."""
+    tokenizer, draft_tokenizer = call.kwargs.get("tokenizer"), call.kwargs.pop("assistant_tokenizer", None)
+    if draft is None or is_head(draft):
+        return None
+    if draft_tokenizer is None:
+        saved_tokenizer, draft_tokenizer = memory_of(call.base).tokenizers.get(draft, (None, None))
+        if saved_tokenizer is not None:  # they were compared as the draft was loaded
+            return saved_tokenizer, draft_tokenizer
+    elif tokenizer is None:
+        raise ValueError("assistant_tokenizer needs the target's tokenizer too: pass tokenizer=")
+    if tokenizer is not None and draft_tokenizer is not None:
+        return None if same_tokens(tokenizer, draft_tokenizer) else (tokenizer, draft_tokenizer)
+    if abs(_vocabulary_size(draft) - _vocabulary_size(call.base)) > _MOST_PADDING:
+        warn_once(
+            call.base,
+            "The draft's vocabulary is far from the target's in size. If its tokenizer differs, little will be "
+            "accepted unless you pass tokenizer= and assistant_tokenizer=.",
+        )
+    return None
+
+
+def _take_length(call: Call, config: SpeculativeConfig) -> SpeculativeConfig:
     name, length = "num_assistant_tokens", call.kwargs.pop("num_assistant_tokens", None)
+    if length is None and config.draft_length == "auto":
+        length = length_in_config(call)
     if (copied := call.take("prompt_lookup_num_tokens")) is not None:
         if config.lookup is False:
             raise ValueError("prompt_lookup_num_tokens asks for lookup, which speculative_config switches off")
         config, name, length = dataclasses.replace(config, lookup=True), "prompt_lookup_num_tokens", copied
-    if length is not None:
-        _require_length(name, length)
-        if config.draft_length not in ("auto", length):
-            raise ValueError(f"{name}={length} contradicts the draft length of {config.draft_length} given beside it")
-        config = dataclasses.replace(config, draft_length=length)
-    elif config.draft_length == "auto" and (length := length_in(call.kwargs.get("generation_config"))) is not None:
-        _require_length(name, length)
-        # The rule stays that of a tuned length, so that a seed gives the text that it gave when this was ignored.
-        lookup = not has_draft if config.lookup is None else config.lookup
-        config = dataclasses.replace(config, draft_length=length, verification=rule_of(config), lookup=lookup)
-    return config
-
-
-def length_in(config: tf.GenerationConfig | None) -> Any:
-    return None if config is None or compat.holds_global_defaults(config) else config.num_assistant_tokens
-
-
-def _require_length(name: str, length: Any) -> None:
+    if length is None:
+        return config
     if not is_length(length):
         raise ValueError(f"{name} must be an integer from 0 to {MOST_DRAFT_TOKENS}, not {length!r}")
+    if config.draft_length not in ("auto", length):
+        raise ValueError(f"{name}={length} contradicts the draft length of {config.draft_length} given beside it")
+    return dataclasses.replace(config, draft_length=length)
+
+
+def length_in_config(call: Call) -> Any:
+    """That of the call's generation config. A model's saved value is meant for when that model is the draft."""
+    config = call.kwargs.get("generation_config")
+    if config is None or compat.holds_global_defaults(config):
+        return None
+    length = config.num_assistant_tokens
+    return None if length == call.base.generation_config.num_assistant_tokens else length
 
 
 def take_stop_strings(call: Call) -> None:

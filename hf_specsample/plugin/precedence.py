@@ -6,7 +6,7 @@ from typing import Any
 from ..checkpoints.named import named_draft, prediction_layers
 from ..config import OWN_DRAFTS, SpeculativeConfig, as_config, options_in
 from . import routing
-from .arguments import Call, length_in
+from .arguments import Call, length_in_config
 from .attachment import Attachment
 
 
@@ -77,10 +77,6 @@ def _not_overridden(call: Call, attached: Attachment) -> dict[str, Any]:
     if call.setting("prompt_lookup_num_tokens") is not None:
         options.pop("lookup", None)
         options.pop("draft_length", None)
-    length = length_in(call.kwargs.get("generation_config"))
-    if call.kwargs.get("num_assistant_tokens") is not None or length not in (
-        None,
-        length_in(call.base.generation_config),
-    ):
+    if call.kwargs.get("num_assistant_tokens") is not None or length_in_config(call) is not None:
         options.pop("draft_length", None)
     return options

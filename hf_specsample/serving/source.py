@@ -1,5 +1,6 @@
 """Where the server gets its one model. Whatever name a request holds, nothing else is ever loaded."""
 
+import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import torch
 import transformers as tf
 
 from ..checkpoints.checkpoint import Checkpoint
-from .guards import without_files
+from .guards import render_checked
 from .model import ServedModel, log
 
 
@@ -19,6 +20,7 @@ class Source:
 
     name: str
     trust_remote_code: bool
+    template_values: dict[str, Any]  # from the command line
     load: Callable[[], ServedModel]
 
     def configs(self) -> tuple[tf.PreTrainedConfig, tf.GenerationConfig]:
@@ -27,17 +29,11 @@ class Source:
             raise ValueError(
                 f"{self.name!r} is an encoder-decoder model, whose replies transformers' server cuts short"
             )
-        try:
-            return checkpoint.config, tf.GenerationConfig.from_pretrained(checkpoint.base)
-        except OSError:  # none was saved
-            return checkpoint.config, tf.GenerationConfig.from_model_config(checkpoint.config)
+        return checkpoint.config, checkpoint.generation_config()
 
     def processor(self) -> Any:
-        checkpoint = self._checkpoint()
-        processor = tf.AutoProcessor.from_pretrained(checkpoint.base, trust_remote_code=self.trust_remote_code)
-        if not isinstance(processor, tf.ProcessorMixin):
-            return checkpoint.required_tokenizer()  # an adapter may bring its own
-        processor.apply_chat_template = without_files(processor.apply_chat_template)
+        processor = self._checkpoint().processor()
+        processor.apply_chat_template = functools.partial(render_checked, processor, self.template_values)
         return processor
 
     def model(self) -> ServedModel:

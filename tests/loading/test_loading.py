@@ -140,7 +140,8 @@ def test_an_adapter_folder_loads_over_its_base(saved, tmp_path, max_memory, extr
 
 def test_an_adapter_that_needs_its_base_weights_is_refused_under_offload(saved, tmp_path):
     peft = pytest.importorskip("peft")
-    peft.LoraConfig(use_dora=True, base_model_name_or_path=str(saved[0])).save_pretrained(tmp_path)
+    base = tf.AutoModelForCausalLM.from_pretrained(saved[0])
+    peft.get_peft_model(base, peft.LoraConfig(use_dora=True)).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="only plain LoRA"):
         load_pair(tmp_path, max_memory={"cpu": "150KB"}, cache_tokens=0)
 

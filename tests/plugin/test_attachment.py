@@ -1,5 +1,4 @@
 import copy
-import dataclasses
 import gc
 import json
 import pickle
@@ -176,11 +175,53 @@ def test_the_target_is_not_its_own_draft():
         enable(target, target)
 
 
-def test_a_config_without_a_draft_has_only_the_keys_that_old_exports_know():
-    released = ["draft_length", "verification", "lookup", "fast_kernels", "seed"]
-    assert list(dataclasses.asdict(SpeculativeConfig())) == released
-    assert list(dataclasses.asdict(dataclasses.replace(SpeculativeConfig(), draft="self"))) == [*released, "draft"]
-    assert [field.name for field in dataclasses.fields(SpeculativeConfig)] == [*released, "draft"]
+def saved_with(tokenizer, folder, model=None):
+    for part in (model or toys.causal_lm(), tokenizer):
+        part.save_pretrained(folder)
+    return str(folder)
+
+
+def reversed_twin():
+    """`toys.causal_lm()` in the ids of the reversed tokenizer: a perfect draft, but only through text."""
+    twin, order = toys.causal_lm(), [0, 1, 2, *range(toys.VOCAB - 1, 2, -1)]
+    for layer in (twin.get_input_embeddings(), twin.get_output_embeddings()):
+        layer.weight.data = layer.weight.data[order]
+    return twin
+
+
+@pytest.mark.parametrize("route", ["enable", "config", "load_pair", "the call's tokenizer"])
+def test_a_named_draft_with_another_tokenizer_drafts_through_text(route, tmp_path):
+    name = saved_with(toys.tokenizer(), tmp_path / "target")
+    other = saved_with(toys.tokenizer(reverse=True), tmp_path / "draft", reversed_twin())
+    target, arguments = tf.AutoModelForCausalLM.from_pretrained(name), dict(speculative_config=COUPLED)
+    if route == "enable":
+        enable(target, other)
+    elif route == "config":
+        arguments["speculative_config"] = COUPLED | dict(draft=other)
+    elif route == "load_pair":
+        target, arguments["assistant_model"], _ = hf_specsample.load_pair(
+            name, other, other_tokenizer=True, device_map="cpu"
+        )
+    else:
+        target, arguments["tokenizer"] = enable(toys.causal_lm(), other), toys.tokenizer()
+    call = dict(toys.prompts(), max_new_tokens=20, suppress_tokens=[0, 1, 2])
+    assert torch.equal(hf_specsample.generate(target, **call, **arguments), toys.causal_lm().generate(**call))
+    assert last_stats(target).fallback is None and last_stats(target).accepted >= 10
+
+
+def test_an_encoder_decoder_refuses_a_named_draft_with_another_tokenizer(tmp_path):
+    config = tf.T5Config(vocab_size=toys.VOCAB, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=1)
+    model = toys.seeded(lambda: tf.T5ForConditionalGeneration(config))
+    target = type(model).from_pretrained(saved_with(toys.tokenizer(), tmp_path / "target", model))
+    with pytest.raises(ValueError, match="different tokenizers; an encoder-decoder"):
+        enable(target, saved_with(toys.tokenizer(reverse=True), tmp_path / "draft", model))
+
+
+def test_loading_a_named_adapter_leaves_the_seed_alone(folder, tmp_path):
+    families.adapted(tf.AutoModelForCausalLM.from_pretrained(folder)).save_pretrained(tmp_path / "adapter")
+    target = toys.causal_lm()
+    actual = speculative(target, None, config=COUPLED | dict(draft=tmp_path / "adapter"), **KWARGS)
+    assert torch.equal(actual, plain(target, **KWARGS))
 
 
 def test_a_pipeline_speculates_without_being_told():

@@ -15,6 +15,7 @@ import torch
 
 import hf_specsample
 from hf_specsample import memory
+from hf_specsample.checkpoints.checkpoint import Checkpoint
 
 from .. import toys
 from ..oracle import COUPLED, SAMPLED, Tape, assert_same, plain, speculative
@@ -93,6 +94,38 @@ def test_a_child_forked_during_a_call_can_generate(moment):
     actions = {"seeded beam search": beam_search, "remembering": remembering}
     with gate.holding(actions.get(moment, lambda: speculative(target, draft, **CALL))):
         assert succeeds_in_a_child(in_the_child)
+
+
+def test_a_seeded_stock_call_neither_holds_up_other_calls_nor_shares_their_numbers():
+    (target, draft), gate, results = toys.pair(), Gate(3), []
+    beams = dict(num_beams=2, **CALL, **SAMPLED)
+
+    def pause(ids, scores):
+        gate()
+        return scores
+
+    def beam_search():
+        arguments = dict(fallback="beam search", logits_processor=[pause], **beams)
+        results.append(speculative(toys.causal_lm(), None, 0, dict(seed=5), **arguments))
+
+    with pytest.warns(UserWarning, match="beam search"), gate.holding(beam_search):
+        assert_same(target, draft, seeds=[0], **CALL, **SAMPLED)
+        state = torch.get_rng_state()
+    assert torch.equal(torch.get_rng_state(), state)
+    assert torch.equal(results[0], plain(target, 5, **beams))
+
+
+def test_only_the_calls_that_need_a_draft_wait_for_its_download(tmp_path, monkeypatch):
+    (target, draft), gate, loads, load = toys.pair(), Gate(), [], Checkpoint.load
+    draft.save_pretrained(tmp_path)
+    monkeypatch.setattr(Checkpoint, "load", lambda self, **options: loads.append(gate()) or load(self, **options))
+    with ThreadPoolExecutor(1) as pool:
+        with gate.holding(lambda: hf_specsample.enable(target, tmp_path)):
+            second = pool.submit(hf_specsample.enable, target, tmp_path)
+            assert_same(target, draft, seeds=[0], **CALL, **SAMPLED)
+            state = torch.get_rng_state()
+        second.result()
+    assert len(loads) == 1 and torch.equal(torch.get_rng_state(), state)
 
 
 @pytest.mark.parametrize("training", [False, True], ids=["eval", "train"])

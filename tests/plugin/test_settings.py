@@ -18,12 +18,13 @@ def call(target, draft, config, **kwargs):
 
 
 @pytest.mark.parametrize("length", [1, 3, 20])
-def test_a_length_in_a_passed_config_is_used_and_the_text_stays_plains(length):
+def test_a_length_in_a_passed_config_acts_as_the_keyword_does(length):
     target, draft = toys.pair(noise=0)
     config = tf.GenerationConfig(max_new_tokens=2 * length + 3, num_assistant_tokens=length, **SAMPLED)
     actual = call(target, draft, config)
-    assert torch.equal(actual, plain(target, max_new_tokens=2 * length + 3, **toys.prompts(), **SAMPLED))
-    assert (last_stats(target).accepted_by_position, last_stats(target).verification) == ([2] * length, "coupled")
+    assert (last_stats(target).accepted_by_position, last_stats(target).verification) == ([2] * length, "rejection")
+    settings = dict(max_new_tokens=2 * length + 3, num_assistant_tokens=length, **toys.prompts(), **SAMPLED)
+    assert torch.equal(actual, speculative(target, draft, 0, None, **settings))
 
 
 @pytest.mark.parametrize("option", [dict(num_assistant_tokens=2), dict(speculative_config=dict(draft_length=2))])
@@ -33,11 +34,13 @@ def test_the_calls_own_length_goes_before_the_configs(option):
     assert last_stats(target).accepted_by_position == [4, 4]
 
 
-def test_a_length_saved_with_the_model_leaves_the_length_tuned():
+@pytest.mark.parametrize("passed", [False, True], ids=["saved", "passed on, as by a pipeline"])
+def test_a_length_saved_with_the_model_leaves_the_length_tuned(passed):
     target, draft = toys.pair(noise=0)
     target.generation_config.num_assistant_tokens = 1
+    arguments = dict(generation_config=target.generation_config) if passed else {}
     with priced():
-        speculative(target, draft, 0, None, max_new_tokens=40, **toys.prompts())
+        speculative(target, draft, 0, None, max_new_tokens=40, **toys.prompts(), **arguments)
     assert last_stats(target).tokens_per_round > 2
 
 

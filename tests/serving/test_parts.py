@@ -93,12 +93,58 @@ def test_a_message_cannot_name_a_file(sources, tmp_path):
 
     def render(url):
         chat = [dict(role="user", content=[dict(type="audio", url=url)])]
-        return sources[0].processor().apply_chat_template(chat, chat_template="{{ messages[0].content[0].type }}")
+        served = sources[0].processor()
+        served.chat_template = "{{ messages[0].content[0].type }}"
+        return served.apply_chat_template(chat)
 
     assert render("data:audio/wav;base64,AAAA") == "audio"
     for url in (str(tmp_path / "config.json"), (tmp_path / "config.json").as_uri()):
         with pytest.raises(ValueError, match="cannot name a file"):
             render(url)
+
+
+def vision_processor(template):
+    images = tf.CLIPImageProcessor(size={"shortest_edge": 8}, crop_size={"height": 8, "width": 8})
+    return tf.LlavaProcessor(images, toys.tokenizer(), patch_size=4, chat_template=template)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        dict(images="photo.png"),
+        dict(images=["photo.png"]),
+        dict(processor_kwargs=dict(images="photo.png")),
+        dict(chat_template="{{ 1 }}"),
+        dict(mood=["calm"]),
+    ],
+    ids=str,
+)
+def test_template_values_cannot_reach_the_processor(values):
+    processor, chat = vision_processor("{{ mood }} images"), [dict(role="user", content="Hi")]
+    assert guards.render_checked(processor, {}, chat, mood="calm", enable_thinking=False) == "calm images"
+    with pytest.raises(ValueError, match="a request cannot set"):
+        guards.render_checked(processor, {}, chat, **values)
+
+
+def test_the_command_lines_template_values_need_not_be_plain():
+    values = dict(moods=["calm"])
+    assert guards.render_checked(vision_processor("{{ moods[0] }}"), values, [dict(content="Hi")], **values) == "calm"
+
+
+@pytest.mark.parametrize(("brings", "expected"), [("processor", "tuned"), ("tokenizer", "tuned"), ("nothing", "base")])
+def test_a_vision_adapter_is_served_with_what_it_brings(sources, tmp_path, brings, expected):
+    base, adapter, own = tmp_path / "base", tmp_path / "adapter", vision_processor("tuned")
+    families.llava()[0].save_pretrained(base)
+    vision_processor("base").save_pretrained(base)
+    families.adapted(tf.AutoModelForImageTextToText.from_pretrained(base)).save_pretrained(adapter)
+    own.tokenizer.add_tokens(["<tuned>"])
+    own.tokenizer.chat_template = "tuned"
+    if brings != "nothing":
+        (own if brings == "processor" else own.tokenizer).save_pretrained(adapter)
+    assert main(["serve", "--port", "0", "--target", str(adapter)]) == 0
+    processor = sources[0].processor()
+    assert processor.apply_chat_template([dict(role="user", content="Hi")]) == expected
+    assert processor.image_processor and (f"<{expected}>" in processor.tokenizer.get_vocab()) == (expected == "tuned")
 
 
 @pytest.mark.parametrize(

@@ -158,6 +158,20 @@ def test_a_request_cannot_name_another_model_or_draft(ask, folder):
             text_of(ask(settings=settings, stream=True))
 
 
+@pytest.mark.parametrize("path", ["/reset", "/v1/systemone", "/docs", "/openapi.json"])
+def test_an_undocumented_route_does_not_exist(server, client, ask, path):
+    with pytest.raises(openai.NotFoundError):
+        client.post(server.url.removesuffix("/v1") + path, cast_to=object, body={})
+    assert text_of(ask()) == plain() and next_stats(server)[0] == TOKENS
+
+
+def test_a_request_may_set_plain_template_values_only(server, ask):
+    reply = ask(extra_body=dict(chat_template_kwargs=dict(enable_thinking=False, effort="low")))
+    assert text_of(reply) == plain() and next_stats(server)[0] == TOKENS
+    with refused("cannot set chat_template"):
+        ask(extra_body=dict(chat_template_kwargs=dict(chat_template="other")))
+
+
 def test_a_bad_setting_is_a_bad_request_and_the_server_goes_on(server, ask):
     with refused("max_new_tokens"):
         ask(max_tokens=-1)
