@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import Field, dataclass, fields
+from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any, Literal, get_args
 
@@ -65,24 +65,6 @@ class SpeculativeConfig:
                 raise ValueError(f"{name} must be {expected}, not {shown}")
             if is_count(value):
                 object.__setattr__(self, name, int(value))  # it may be one of NumPy's
-
-
-class _Fields:
-    """Hides an unset `draft` from `dataclasses.asdict`.
-
-    An export made by 0.1.0 turns a config into a dict that way, and refuses any key that it does not know.
-    """
-
-    def __init__(self, every: dict[str, Field[Any]]) -> None:
-        self._every = every
-
-    def __get__(self, config: SpeculativeConfig | None, owner: type) -> dict[str, Field[Any]]:
-        if config is None or config.draft is not None:
-            return self._every
-        return {name: field for name, field in self._every.items() if name != "draft"}
-
-
-SpeculativeConfig.__dataclass_fields__ = _Fields(SpeculativeConfig.__dataclass_fields__)  # type: ignore[assignment]
 
 
 def as_config(value: SpeculativeConfig | Mapping[str, Any] | None) -> SpeculativeConfig:

@@ -30,10 +30,16 @@ def hub_generate(*args: Any, model: tf.PreTrainedModel, **kwargs: Any) -> Any:
     kwargs = {name: value for name, value in kwargs.items() if name not in _LOADER_OPTIONS}
     config = kwargs.get("speculative_config")
     if dataclasses.is_dataclass(config) and not isinstance(config, type):
-        kwargs["speculative_config"] = dataclasses.asdict(config)  # its class belongs to an installed copy
+        kwargs["speculative_config"] = _chosen_options(config)
     if inside and model.config.model_type in compat.DROP_A_RULE_FOR_A_DRAFT and kwargs["assistant_model"] is not None:
         kwargs["logits_processor"] = _with_first_token_rule(model, kwargs)
     return dispatch(model, stock, args, kwargs)
+
+
+def _chosen_options(config: Any) -> dict[str, Any]:
+    """Its class belongs to an installed copy, which may be newer and have options that this one does not know."""
+    chosen = [field.name for field in dataclasses.fields(config) if getattr(config, field.name) != field.default]
+    return {name: getattr(config, name) for name in chosen}
 
 
 def _with_first_token_rule(model: tf.PreTrainedModel, kwargs: dict[str, Any]) -> tf.LogitsProcessorList:

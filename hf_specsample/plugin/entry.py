@@ -68,9 +68,9 @@ class SpeculativeSamplingMixin:
 class _Enabled:
     """An instance attribute in place of `generate`. Unlike a closure, it follows its model through pickle and copy."""
 
-    def __init__(self, model: torch.nn.Module, previous: Any) -> None:
+    def __init__(self, model: torch.nn.Module, previous: Any, attached: Attachment | None = None) -> None:
         self.previous = previous
-        self.attached = Attachment()  # a wrapper's stays empty, as its base has it
+        self.attached = attached or Attachment()  # a wrapper's stays empty, as its base has it
         self._kind = type(model)
         state = self._state = vars(model)
         # The model's state holds this object in turn. That cycle is cut as the model goes, so `del` frees it at once.
@@ -88,8 +88,7 @@ class _Enabled:
         return {"model": self.model, "previous": self.previous, "attached": self.attached}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        _Enabled.__init__(self, state["model"], state["previous"])
-        self.attached = state.get("attached", self.attached)  # 0.1.0 pickled none
+        _Enabled.__init__(self, **state)
 
     @property
     def __wrapped__(self) -> Any:

@@ -1,5 +1,6 @@
 """Every way in which transformers' loader calls an exported folder."""
 
+import dataclasses
 import os
 import shutil
 import sys
@@ -50,6 +51,13 @@ def test_a_plain_model_speculates_and_is_left_as_it_was(exported, config):
     assert_speculated_exactly(output, sample(target, **inputs))
     assert len(output.speculative_stats.accepted_by_position) == 3
     assert "generate" not in vars(target)
+
+
+def test_a_newer_config_works_while_its_new_options_are_unset(exported):
+    newer = dataclasses.make_dataclass("Newer", [("draft_length", object, "auto"), ("novelty", bool, False)])
+    (target, draft), inputs = toys.pair(), toys.prompts()
+    output = sample(target, **inputs, **through(exported), assistant_model=draft, speculative_config=newer(2))
+    assert len(output.speculative_stats.accepted_by_position) == 2
 
 
 def test_without_a_draft_it_is_stock_generate(exported):
