@@ -467,10 +467,17 @@ def expect_mtp_weights(view: tf.PreTrainedModel, layers: range) -> None:
     """Have the loader look for those `layers` too: a model's class lists only the numbers in its published sizes."""
     patterns = [rf"(^|\.)layers\.{index}\." for index in layers]
     view._keys_to_ignore_on_load_unexpected = {*(view._keys_to_ignore_on_load_unexpected or ()), *patterns}
+    if getattr(view, "is_quantized", False) or not hasattr(view, "_weight_conversions"):
+        view._weight_conversions = conversion_mapping.get_model_conversion_mapping(view)  # without a quantiser's
     if (kind := view.config.get_text_config().model_type) in DROPS_MTP:
         # A model keeps only the conversions that its own weights needed, and the layers' experts are saved otherwise.
         more = conversion_mapping.get_checkpoint_conversion_mapping(kind) or []
         view._weight_conversions = [*(getattr(view, "_weight_conversions", None) or ()), *more]
+
+
+def mtp_patterns(view: tf.PreTrainedModel) -> list[str]:
+    """For the names of all the tensors that `load_mtp` may read."""
+    return [*view._keys_to_ignore_on_load_unexpected, *getattr(view, "_keys_shared_with_mtp", ())]
 
 
 def new_mtp(target: tf.PreTrainedModel) -> Any:
@@ -547,11 +554,12 @@ def activation(name: str) -> torch.nn.Module:
 
 
 def rotary_frequencies(config: tf.PreTrainedConfig) -> tuple[Tensor, float]:
-    """Llama's under the config's RoPE settings, in float32 on the CPU, and the factor on their cosines and sines."""
-    from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding  # slow to import
+    """Those of the config's RoPE settings, in float32 on the CPU, and the factor on their cosines and sines."""
+    # Slow to import. It is Llama's, but for reading `partial_rotary_factor`.
+    from transformers.models.gpt_neox.modeling_gpt_neox import GPTNeoXRotaryEmbedding
 
     with torch.device("cpu"):
-        rotary = LlamaRotaryEmbedding(config)
+        rotary = GPTNeoXRotaryEmbedding(config)
     return rotary.inv_freq.float(), rotary.attention_scaling
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import safetensors.torch
 import torch
@@ -17,9 +17,7 @@ _Value = TypeVar("_Value")
 _FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 _SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
-_OTHER_LAYER_SETTINGS = """
-    num_key_value_heads head_dim hidden_act rms_norm_eps max_position_embeddings rope_theta rope_scaling rope_parameters
-"""
+_OTHER_LAYER_SETTINGS = ("num_key_value_heads", "head_dim", "hidden_act", "rms_norm_eps", "max_position_embeddings")
 # The mask is another form of `d2t`, and the rest are left over from training.
 _UNUSED = ("t2d", "verifier_lm_head.weight", "verifier_norm.weight", "rotary_emb.inv_freq")
 _SPECULATORS_VERSION = "0.9.0"  # the release whose layout is written, and which `make test-speculators` runs
@@ -108,7 +106,7 @@ def _layer_config(saved: Saved, shapes: Mapping[str, torch.Size]) -> tf.PreTrain
     given = saved.config.get("transformer_layer_config") or saved.config
     if missing := [name for name in _SIZES if not isinstance(given.get(name), int)]:
         raise ValueError(f"the config of the head {saved.name!r} gives no {missing[0]}")
-    values = {name: given[name] for name in (*_SIZES, *_OTHER_LAYER_SETTINGS.split()) if given.get(name) is not None}
+    values = {name: given[name] for name in (*_SIZES, *_OTHER_LAYER_SETTINGS) if given.get(name) is not None}
     values.setdefault("num_key_value_heads", values["num_attention_heads"])
     values.setdefault("head_dim", values["hidden_size"] // values["num_attention_heads"])
     layers = values["num_hidden_layers"] = len({name.split(".")[1] for name in shapes if name.startswith("layers.")})
@@ -117,11 +115,23 @@ def _layer_config(saved: Saved, shapes: Mapping[str, torch.Size]) -> tf.PreTrain
     if given.get("sliding_window") and "sliding_attention" in (kinds := (given.get("layer_types") or [])[:layers]):
         values |= dict(layer_types=kinds, sliding_window=given["sliding_window"], use_sliding_window=True)
     kind = tf.Qwen3Config if "layers.0.self_attn.q_norm.weight" in shapes else tf.LlamaConfig
-    return kind(**values, bos_token_id=None, eos_token_id=None)
+    # Llama's config demands a hidden size that the attention heads divide, which nothing here needs.
+    divisible = dict(hidden_size=values["num_attention_heads"] * values["head_dim"])
+    config = kind(**values | divisible | _rope(given), bos_token_id=None, eos_token_id=None)
+    config.hidden_size = values["hidden_size"]
+    return config
+
+
+def _rope(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Multimodal RoPE has three positions for a token. A head is given one, which makes it the plain kind."""
+    listed = given.get("rope_scaling") or given.get("rope_parameters") or {}
+    rope = {name: value for name, value in listed.items() if value != "mrope" and not name.startswith("mrope_")}
+    beside = {name: given[name] for name in ("rope_theta", "partial_rotary_factor") if given.get(name) is not None}
+    return dict(rope_parameters=rope, **beside)
 
 
 def _settings(saved: Saved, config: tf.PreTrainedConfig, shapes: Mapping[str, torch.Size]) -> Eagle3Settings:
-    given = (saved.config.get("eagle_config") or {}) | saved.config
+    given = _part(saved, "eagle_config") | saved.config | _part(saved, "spec_config")
     width = given.get("target_hidden_size") or config.hidden_size
     taps, count = _taps(saved), shapes["fc.weight"][-1] // width
     if count != len(taps or default_taps(0)):
@@ -143,10 +153,17 @@ def _settings(saved: Saved, config: tf.PreTrainedConfig, shapes: Mapping[str, to
 
 def _taps(saved: Saved) -> tuple[int, ...] | None:
     """As indices into `hidden_states`. Some publishers count the layers' outputs instead, which is one less."""
-    config = saved.config
-    if ids := layer_ids(saved, config, _TAPS):
+    if ids := layer_ids(saved, saved.config, _TAPS):
         return ids
-    if ids := layer_ids(saved, config.get("eagle_config") or {}, _TAPS):
-        counts_outputs = ids[0] == 1  # SGLang's rule, as heads of both sorts use this key
-        return tuple(index + counts_outputs for index in ids)
-    return tuple(index + 1 for index in layer_ids(saved, config, "target_layer_ids")) or None
+    ids = layer_ids(saved, _part(saved, "eagle_config"), _TAPS)
+    # SpecForge, known by its name for the layer, always counts outputs. Others use this key both ways, and
+    # can be told apart only by the first id, as in SGLang.
+    is_specforge = any(name.startswith("midlayer.") for name in saved.shapes)
+    if ids and ids[0] > 1 and not is_specforge:
+        return ids
+    ids = ids or layer_ids(saved, saved.config | _part(saved, "spec_config"), "target_layer_ids")
+    return tuple(index + 1 for index in ids) or None
+
+
+def _part(saved: Saved, name: str) -> dict[str, Any]:
+    return saved.config.get(name) or {}

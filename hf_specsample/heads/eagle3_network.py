@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .. import compat
 
-Turns = tuple[Tensor, Tensor]  # rotary cosines and sines, [batch, 1, n, head size]
+Turns = tuple[Tensor, Tensor]  # rotary cosines and sines, [batch, 1, n, the part of the head size that turns]
 
 
 @dataclass(frozen=True)
@@ -203,5 +203,7 @@ def _seen(mask: Tensor | None, queries: Tensor, keys: Tensor, window: int | None
 
 
 def _rotated(states: Tensor, turns: Turns) -> Tensor:
+    if (size := turns[0].shape[-1]) < states.shape[-1]:  # under a `partial_rotary_factor`
+        return torch.cat([_rotated(states[..., :size], turns), states[..., size:]], -1)
     low, high = states.chunk(2, -1)
     return torch.addcmul(states * turns[0], torch.cat([-high, low], -1), turns[1])

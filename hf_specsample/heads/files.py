@@ -2,10 +2,12 @@
 
 import functools
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 import transformers as tf
 from torch import Tensor, nn
@@ -60,6 +62,14 @@ class Saved:
             except Exception as error:  # safetensors, pickle and zip each have errors of their own
                 raise OSError(f"could not read the weights in {path} ({error})") from error
         return {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+
+    def matching(self, pattern: str) -> dict[str, Tensor]:
+        """A few tensors of a large safetensors checkpoint, under their full names."""
+        tensors: dict[str, Tensor] = {}
+        for path in self._weight_files():
+            with safetensors.safe_open(path, "pt") as file:
+                tensors |= {name: file.get_tensor(name) for name in filter(re.compile(pattern).search, file.keys())}
+        return tensors
 
     def _weight_files(self) -> list[str]:
         for file in _WEIGHTS:

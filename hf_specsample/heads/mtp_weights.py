@@ -1,13 +1,19 @@
 """Loading the multi-token prediction layers that transformers leaves in a target's checkpoint."""
 
+import contextlib
 import copy
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 import transformers as tf
 
-from .. import compat
+from .. import atomic, compat
 from ..introspection.views import view_of
+from . import fp8
 from .files import Saved
 
 
@@ -33,8 +39,11 @@ def load(target: tf.PreTrainedModel, device: torch.device) -> Any:
     if not name or not Saved(name).has_weights():
         place = f"{name!r} has none" if name else "this one was not loaded from one"
         raise ValueError(f"multi-token prediction layers are read from the target's checkpoint, and {place}")
+    view = _declaring(target)
     try:
-        return _alone(compat.load_mtp(_declaring(target), device)).eval()
+        with _unquantised(Saved(name), view) as source:
+            view.config.name_or_path = source
+            return _alone(compat.load_mtp(view, device)).eval()
     except RuntimeError as error:
         if compat.MISSING_MTP not in str(error):
             raise
@@ -42,6 +51,26 @@ def load(target: tf.PreTrainedModel, device: torch.device) -> Any:
             f"{name!r} lacks weights for the multi-token prediction layers that its config declares. "
             "Fine-tuning and save_pretrained drop them; use the original checkpoint, or another draft"
         ) from error
+
+
+@contextlib.contextmanager
+def _unquantised(saved: Saved, view: tf.PreTrainedModel) -> Iterator[str]:
+    """The checkpoint to read the layers from. transformers takes only files, and would drop the scales of FP8 ones."""
+    text = saved.config.get("text_config") or {}
+    quantisation = saved.config.get("quantization_config") or text.get("quantization_config") or {}
+    tensors = saved.matching("|".join(compat.mtp_patterns(view))) if quantisation else {}
+    if not any(map(fp8.is_narrow, tensors.values())):
+        yield saved.name
+        return
+    try:
+        tensors = fp8.widened(tensors, quantisation.get("weight_block_size"), view.config.dtype)
+    except ValueError as error:
+        raise ValueError(f"cannot read the prediction layers of {saved.name!r}: {error}; use another draft") from None
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        with atomic.naming(path := Path(folder, "model.safetensors")):
+            safetensors.torch.save_file(tensors, path)
+        del tensors
+        yield folder
 
 
 def _declared_layers(text: Any) -> int:

@@ -26,6 +26,8 @@ class Int8Eagle3:
             raise Unsuitable
         if not all(is_plain(weight, head.dtype) for weight in head.parameters()):
             raise Unsuitable
+        if turns(torch.zeros(1, 1, device=head.device))[0].shape[-1] != head.config.head_dim:  # the workers turn it all
+            raise Unsuitable
         layers = [_as_llama(layer, head) for layer in head.layers]
         self._stack = Stack(layers, head.dtype, _rounded, lambda attention: attention.window)
         self._growth = Growth()

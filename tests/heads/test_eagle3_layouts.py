@@ -8,7 +8,7 @@ import torch
 import transformers as tf
 
 from hf_specsample.heads import eagle3_layouts
-from hf_specsample.heads.eagle3_network import default_taps
+from hf_specsample.heads.eagle3_network import Eagle3Head, Eagle3Settings, default_taps
 from hf_specsample.heads.files import Saved
 
 from . import toys
@@ -66,6 +66,9 @@ REMOTE = dict(auto_map={"AutoModelForCausalLM": "own.Model"})
 PUBLISHERS = {
     "original": (dict(architectures=["LlamaForCausalLM"], file="pytorch_model.bin", num_hidden_layers=40), None),
     "specforge": (dict(architectures=["LlamaForCausalLMEagle3"], outer="model.", **listing(1, 2, 3)), (2, 3, 4)),
+    "specforge-late": (listing(2, 3, 4), (3, 4, 5)),
+    "specforge-nested": (dict(spec_config=dict(target_layer_ids=[2, 3, 4])), (3, 4, 5)),
+    "nvidia-outputs": (dict(prefix="layers.0.", **listing(0, 2, 3)), (1, 3, 4)),
     "angelslim": (dict(architectures=["Eagle3LlamaForCausalLM"], tie_word_embeddings=True, **REMOTE), None),
     "nvidia": (dict(prefix="layers.0.", file="model.safetensors.index.json", **listing(2, 3, 4)), (2, 3, 4)),
     "deepspec": (dict(prefix="layers.0.", architectures=["Qwen3Eagle3Model"], target_layer_ids=[0, 1, 3]), (1, 2, 4)),
@@ -92,3 +95,42 @@ def test_a_cast_leaves_the_vocabulary_and_the_rotary_frequencies_alone(tmp_path)
     coarse = eagle3_layouts.load(Saved(toys.save_eagle3(head, tmp_path)), torch.float16).bfloat16()
     assert torch.equal(coarse.target_ids(), head.target_ids())
     assert torch.equal(coarse.turns(positions)[0], head.turns(positions)[0].bfloat16())
+
+
+SECTIONS = dict(mrope_section=[2, 1, 1])
+
+
+@pytest.mark.parametrize(
+    "rope", [dict(type="mrope"), dict(rope_type="mrope"), dict(rope_type="default", mrope_interleaved=True)]
+)
+def test_multimodal_rope_is_plain_rope_on_text(tmp_path, rope):
+    head = toys.eagle3(layer=dict(rope_theta=50.0))
+    loaded = eagle3_layouts.load(Saved(publish(head, tmp_path, rope_scaling=rope | SECTIONS)))
+    torch.testing.assert_close(outputs(loaded), outputs(head), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "slower"),
+    [
+        (dict(partial_rotary_factor=0.5), 1),
+        (dict(rope_parameters=dict(rope_type="default", partial_rotary_factor=0.5)), 1),
+        (dict(partial_rotary_factor=0.5, rope_scaling=dict(rope_type="linear", factor=2.0)), 2),
+    ],
+)
+def test_a_partial_rotation_turns_only_the_first_values(tmp_path, settings, slower):
+    head = eagle3_layouts.load(Saved(publish(toys.eagle3(layer=dict(rope_theta=100.0)), tmp_path, **settings)))
+    head = eagle3_layouts.load(Saved(toys.save_eagle3(head, tmp_path / "again")))
+    states = torch.randn(1, 1, 32, generator=torch.Generator().manual_seed(0))
+    still, turned = (head.layers[0].open(states, states, head.turns(torch.tensor([[at]])))[1] for at in (0, 7))
+    angles = 7 / slower * torch.tensor([1, 0.1])
+    pairs = torch.complex(still[..., :2], still[..., 2:4]) * torch.polar(torch.ones(2), angles)
+    torch.testing.assert_close(turned, torch.cat([pairs.real, pairs.imag, still[..., 4:]], -1))
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+def test_the_attention_heads_need_not_divide_the_hidden_size(tmp_path, kind):
+    config = tf.AutoConfig.for_model(kind, **toys.LAYER | dict(hidden_size=48, num_attention_heads=6))
+    config.hidden_size = 32
+    head = toys.randomised(Eagle3Head(config, Eagle3Settings(config.vocab_size, 32, toys.TAPS)))
+    loaded = eagle3_layouts.load(Saved(toys.save_eagle3(head, tmp_path)))
+    torch.testing.assert_close(outputs(loaded), outputs(head), atol=0, rtol=0)

@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 
+from hf_specsample.heads.rounded import rounded_head
 from hf_specsample.kernels.fused_layer import FusedLayer
 from hf_specsample.kernels.int8_eagle3 import Int8Eagle3
 
@@ -59,6 +60,15 @@ def test_the_int8_copy_guesses_as_the_head_does_and_the_target_stays_fused(monke
     products.clear()
     gc.collect()
     assert head() is None
+
+
+def test_a_head_with_a_partial_rotation_runs_without_an_int8_copy():
+    assert rounded_head(toys.eagle3(layer=SIZES)) is not None
+    pair = toys.Pair(toys.llama(**SIZES), toys.eagle3(layer=SIZES | dict(partial_rotary_factor=0.5)))
+    assert rounded_head(pair.head) is None
+    inputs = prompts(70)
+    text = plain(pair.target, **inputs, max_new_tokens=5)
+    assert_near(*(guesses(pair, inputs, text, fast) for fast in (True, False)))
 
 
 @pytest.mark.parametrize("kind", ["mtp", "gemma4", "dflash"])
