@@ -1,6 +1,5 @@
 """From a file to text, and from there to records that know their line."""
 
-import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -39,17 +38,16 @@ def text_records(text: str, column: str | None) -> Records:
 
 
 def _decoded(data: bytes) -> str:
-    encoding = json.detect_encoding(data)  # UTF-8, 16 or 32. Guessing at a legacy code page would garble silently.
     try:
-        text = data.decode(encoding)
+        text = data.decode("utf-8")
     except UnicodeDecodeError as error:
-        before = error.object[: error.start].decode(encoding, "replace")
-        raise _not_text(before, f"{error.encoding.upper()} text") from None
-    text = _LINE_END.sub("\n", text.lstrip(BYTE_ORDER_MARK).rstrip(_DOS_END_OF_FILE))
-    if "\0" in text:
-        raise _not_text(text.partition("\0")[0], "text")
-    return text
+        raise _not_text(data, error.start) from None
+    if "\0" in text:  # valid UTF-8, but found only in UTF-16 and binary files
+        raise _not_text(data, data.index(0))
+    return _LINE_END.sub("\n", text.lstrip(BYTE_ORDER_MARK).rstrip(_DOS_END_OF_FILE))
 
 
-def _not_text(before: str, expected: str) -> BrokenLine:
-    return BrokenLine(len(_LINE_END.findall(before)) + 1, f"this is not {expected}. Save the file as UTF-8")
+def _not_text(data: bytes, position: int) -> BrokenLine:
+    cause = f"this is not UTF-8 text (byte {data[position]:#04x})"
+    advice = 'Save the file with the encoding UTF-8, which Excel calls "CSV UTF-8"'
+    return BrokenLine(len(data[: position + 1].splitlines()), f"{cause}. {advice}")
