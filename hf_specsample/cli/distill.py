@@ -111,7 +111,8 @@ def run(args: argparse.Namespace) -> None:
     examples = read_examples(args.data, column=args.column, split=args.split)
     if args.answers == "given":
         require_answers(examples)
-    if args.eval_data is None and all(example.messages == examples[0].messages for example in examples):
+    prompts = [(example.messages, example.template_kwargs) for example in examples]
+    if args.eval_data is None and all(prompt == prompts[0] for prompt in prompts):
         raise ValueError(f"{args.data}: at least two different prompts are needed: one to train on and one to hold out")
     job = _job(args, output, examples)
     loading.require_encodable([*examples, *(job.held_out or ())], args, args.chat_template_kwargs)

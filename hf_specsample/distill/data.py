@@ -1,14 +1,15 @@
 """From a user's rows to samples: which are kept, and which are held out."""
 
-import functools
 import random
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from .. import compat, notices
 from ..compat import context_size
 from ..prompts import Example
 from ..prompts.example import require_whole_characters
+from ..prompts.messages import without_gaps
 from ..prompts.records import to_example
 from ..prompts.templated import mark_templated
 from .arguments import DraftTrainingArguments
@@ -18,27 +19,54 @@ _HELD_OUT_ONE_IN = 10
 _MOST_HELD_OUT = 64
 
 
+@dataclass(frozen=True)
+class Encoder:
+    """Turns examples into samples, with the prompts as they are served."""
+
+    tokenizer: Any
+    template_kwargs: dict[str, Any]
+    prompt_limit: int
+    answer_limit: int
+    encoder_decoder: bool
+
+    def encode(self, examples: list[Example], *, with_answers: bool = False) -> list[Sample]:
+        """Prompts over the limit are left out, never cut: a cut prompt is not one that will be served."""
+        samples, too_long = [], []
+        for example in mark_templated(examples, self.tokenizer, self.template_kwargs):
+            prompt = example.encode(self.tokenizer, self.template_kwargs)
+            if len(prompt) > self.prompt_limit:
+                too_long.append(example.origin)
+            else:
+                answer = self._answer(example)[: self.answer_limit] if with_answers else ()
+                samples.append(Sample(tuple(prompt), tuple(answer)))
+        if too_long:
+            share = f"{len(too_long)} of {len(examples)} prompts"
+            report = f"{share} are longer than {self.prompt_limit} tokens (the first: {too_long[0]})"
+            if not samples:
+                raise ValueError(f"{report}. Raise max_prompt_length, or lower max_new_tokens if the context is full")
+            notices.warn(f"{report} and are left out")
+        return samples
+
+    def _answer(self, example: Example) -> list[int]:
+        text = example.answer_text(self.tokenizer, self.template_kwargs)
+        if self.encoder_decoder:
+            return list(self.tokenizer(text_target=text, verbose=False)["input_ids"])
+        tokens = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        # The last token adds the position where the answer should end. It is never read, so any id would do.
+        return [*tokens, self.tokenizer.eos_token_id or 0]
+
+
 def split(
-    train_rows: Any,
-    eval_rows: Any,
-    tokenizer: Any,
-    args: DraftTrainingArguments,
-    *,
-    limit: int,
-    encoder_decoder: bool,
+    train_rows: Any, eval_rows: Any, encoder: Encoder, args: DraftTrainingArguments
 ) -> tuple[list[Sample], list[Sample] | None]:
     """The samples to train on, and those held out."""
-    _warn_of_unread_kwargs(tokenizer, args.chat_template_kwargs or {})
+    _warn_of_unread_kwargs(encoder.tokenizer, args.chat_template_kwargs or {})
     examples = as_examples(train_rows, "train_dataset")
-    answer = None
     if args.answers == "given":
         require_answers(examples)
-        answer = functools.partial(
-            _answer_tokens, tokenizer=tokenizer, encoder_decoder=encoder_decoder, most=args.max_new_tokens
-        )
-    training = encode(examples, tokenizer, args, limit, answer)
+    training = encoder.encode(examples, with_answers=args.answers == "given")
     if eval_rows is not None:
-        held_out = encode(as_examples(eval_rows, "eval_dataset"), tokenizer, args, limit)
+        held_out = encoder.encode(as_examples(eval_rows, "eval_dataset"))
     elif args.eval_strategy != "no":
         held_out = _hold_out(training, args.seed)
     else:
@@ -49,6 +77,8 @@ def split(
 def as_examples(rows: Iterable[Any], name: str) -> list[Example]:
     if rows is None or isinstance(rows, str | Mapping) or not hasattr(rows, "__len__"):
         raise TypeError(f"{name} must be a list or a Dataset of prompts (one split), not {type(rows).__name__}")
+    if hasattr(rows, "features"):  # a `Dataset`
+        rows = map(without_gaps, rows)
     examples = [row if isinstance(row, Example) else to_example(row, f"{name}[{i}]") for i, row in enumerate(rows)]
     if not examples:
         raise ValueError(f"{name} is empty")
@@ -76,42 +106,11 @@ def prompt_limit(args: DraftTrainingArguments, models: Iterable[Any]) -> int:
     return limit
 
 
-def encode(
-    examples: list[Example],
-    tokenizer: Any,
-    args: DraftTrainingArguments,
-    limit: int,
-    answer: Callable[[str], list[int]] | None = None,
-) -> list[Sample]:
-    """Prompts over `limit` are left out, never cut: a cut prompt is not one that will be served."""
-    samples, too_long = [], []
-    for example in mark_templated(examples, tokenizer, args.chat_template_kwargs):
-        prompt = example.encode(tokenizer, args.chat_template_kwargs)
-        if len(prompt) > limit:
-            too_long.append(example.origin)
-        else:
-            samples.append(Sample(tuple(prompt), tuple(answer(example.answer or "")) if answer else ()))
-    if too_long:
-        report = f"{len(too_long)} of {len(examples)} prompts are longer than {limit} tokens (the first: {too_long[0]})"
-        if not samples:
-            raise ValueError(f"{report}. Raise max_prompt_length, or lower max_new_tokens if the context is full")
-        notices.warn(f"{report} and are left out")
-    return samples
-
-
 def _warn_of_unread_kwargs(tokenizer: Any, template_kwargs: Mapping[str, Any]) -> None:
     """A template ignores a misspelt argument, and the draft would learn from other prompts than those served."""
     template = str(getattr(tokenizer, "chat_template", None) or "")
     if unread := [name for name in template_kwargs if name not in template and name != "chat_template"]:
         notices.warn(f"the target has no chat template that reads {', '.join(unread)}: check chat_template_kwargs")
-
-
-def _answer_tokens(text: str, *, tokenizer: Any, encoder_decoder: bool, most: int) -> list[int]:
-    if encoder_decoder:
-        return list(tokenizer(text_target=text, verbose=False)["input_ids"][:most])
-    tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-    # The last token adds the position where the answer should end. It is never read, so any id would do.
-    return [*tokens, tokenizer.eos_token_id or 0][:most]
 
 
 def _hold_out(samples: list[Sample], seed: int) -> list[Sample]:

@@ -1,7 +1,6 @@
 """The trainer: transformers' own, with a target in place of labels."""
 
 import functools
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,11 +16,13 @@ from .arguments import DraftTrainingArguments, HeadTrainingArguments
 from .budget import answers_within_budget
 from .cache import AnswerCache
 from .card import head_card, model_card
+from .dates import StoppedClock
 from .evaluation import HeldOut, mean
 from .hashing import seed_from
 from .head.start import new_head, set_first_weights
 from .head.student import HeadScorer, after_first_token, saved_files
 from .losses import LOSSES
+from .resuming import checkpoint_fault, last_checkpoint
 from .samples import Sample, SimilarLengths
 from .scoring import Scorer, cached_reference, compare, decoder_start, frozen, live_reference
 from .writing import generation_settings, write
@@ -60,15 +61,15 @@ class DraftTrainer(tf.Trainer):
         start = decoder_start(target)
         self.target = target
         self._target = Scorer(target, start)
-        self._prompt_limit = data.prompt_limit(args, [target] if model is None else [model, target])
-        training, held_out = data.split(
-            train_dataset,
-            eval_dataset,
-            processing_class,
-            args,
-            limit=self._prompt_limit,
+        self._clock = StoppedClock(Path(args.output_dir), processing_class, args.chat_template_kwargs or {})
+        self._encoder = data.Encoder(
+            self._clock.tokenizer,
+            self._clock.template_kwargs,
+            prompt_limit=data.prompt_limit(args, [target] if model is None else [model, target]),
+            answer_limit=args.max_new_tokens,
             encoder_decoder=start is not None,
         )
+        training, held_out = data.split(train_dataset, eval_dataset, self._encoder, args)
 
         self.head: Eagle3Head | None = None
         self._draft: Any
@@ -92,7 +93,12 @@ class DraftTrainer(tf.Trainer):
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
         """As `Trainer.train`, but True resumes from the last whole checkpoint, or from the start if there is none."""
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = last_checkpoint(Path(self.args.output_dir))
+            folder = Path(self.args.output_dir)
+            resume_from_checkpoint = last_checkpoint(folder, with_optimiser=not self.args.save_only_model)
+        elif resume_from_checkpoint and (fault := checkpoint_fault(Path(resume_from_checkpoint))):
+            raise ValueError(f"cannot resume from {resume_from_checkpoint}: {fault}")
+        if self.args.should_save:
+            self._clock.save()
         self._start_head()
         return super().train(resume_from_checkpoint, **kwargs)
 
@@ -138,8 +144,7 @@ class DraftTrainer(tf.Trainer):
         if eval_dataset is None:
             held_out = self._held_out
         else:
-            examples = data.as_examples(eval_dataset, "eval_dataset")
-            held_out = self._answered(data.encode(examples, self.processing_class, self.args, self._prompt_limit))
+            held_out = self._answered(self._encoder.encode(data.as_examples(eval_dataset, "eval_dataset")))
         totals = held_out.measure(self._draft)
         metrics = {f"{metric_key_prefix}_{name}": mean(totals, name) for name in ("overlap", "loss")}
         self.log(metrics)
@@ -214,17 +219,6 @@ class DraftTrainer(tf.Trainer):
         if self.head:
             answered = after_first_token(answered)
         return HeldOut(answered, self._target, self.args, self.accelerator)
-
-
-def last_checkpoint(folder: Path) -> str | None:
-    """The state file is written last, so a checkpoint without a whole one was interrupted."""
-    whole = []
-    for path in folder.glob("checkpoint-*/trainer_state.json"):
-        try:
-            whole.append((json.loads(path.read_bytes())["global_step"], str(path.parent)))
-        except ValueError:
-            continue
-    return max(whole)[1] if whole else None
 
 
 def _as_batch(samples: list[Sample]) -> dict[str, list[Sample]]:

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .records import CHAT_COLUMNS, TOO_DEEP, fold, wanted_columns
+from .messages import fold
+from .records import CHAT_COLUMNS, TOO_DEEP, wanted_columns
 from .text_files import BYTE_ORDER_MARK, BrokenLine, Records
 
 _BETWEEN_VALUES = re.compile(rf"[\s,{BYTE_ORDER_MARK}]*")

@@ -1,21 +1,17 @@
 """From one row of a data set to an `Example`."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
-from .example import Example
+from .example import Example, Message
+from .messages import fold, parsed, template_arguments, to_message
 
 CHAT_COLUMNS = ("messages", "conversations", "turns")
 PROMPT_COLUMNS = ("prompt", "text", *CHAT_COLUMNS)
 _ANSWER_COLUMNS = ("answer", "completion", "response")
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
-_QUOTED_NAME, _QUOTED_MESSAGE = 40, 80  # the most characters that an error repeats
+_ASKING = ("user", "tool", "ipython", "function")  # the roles that a model replies to
+_QUOTED_NAME = 40  # the most characters that an error repeats
 TOO_DEEP = "it is nested too deeply to read"
-
-
-def fold(name: Any) -> str:
-    return str(name).strip().casefold()
 
 
 def wanted_columns(column: str | None) -> tuple[str, ...]:
@@ -36,12 +32,12 @@ def to_example(record: Any, origin: str, column: str | None = None) -> Example:
         if _is_text(cells.get("system")) and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": cells["system"]})
         answer = answer or _answer(cells)
-        category = _category(cells)
+        arguments = template_arguments(cells)
     except ValueError as error:
         raise ValueError(f"{origin}: {error}") from None
     except RecursionError:
         raise ValueError(f"{origin}: {TOO_DEEP}") from None
-    return Example(messages, answer, category, origin, form="text" if isinstance(prompt, str) else "chat")
+    return Example(messages, answer, _category(cells), origin, "text" if isinstance(prompt, str) else "chat", arguments)
 
 
 def _split(record: Any, column: str | None) -> tuple[Any, dict[str, Any]]:
@@ -70,15 +66,11 @@ def _prompt_column(record: Mapping[Any, Any], column: str | None) -> Any:
 
 
 def _unpack(value: Any, name: str) -> Any:
-    if not isinstance(value, str) or name not in CHAT_COLUMNS or not value.lstrip().startswith("["):
-        return value
-    try:
-        return json.loads(value)  # a table keeps a conversation as JSON in one cell
-    except json.JSONDecodeError as error:
-        raise ValueError(f"the {name!r} cell is not valid JSON: {error.msg}") from None
+    is_nested = isinstance(value, str) and name in CHAT_COLUMNS and value.lstrip().startswith("[")
+    return parsed(value, name) if is_nested else value
 
 
-def _conversation(value: Any) -> tuple[list[dict[str, str]], str | None]:
+def _conversation(value: Any) -> tuple[list[Message], str | Message | None]:
     if isinstance(value, list) and value and all(isinstance(turn, str) for turn in value):
         value = value[0]  # Spec-Bench's later turns follow answers that the file does not have
     if value is None or value == [] or (isinstance(value, str) and not value.strip()):
@@ -87,43 +79,32 @@ def _conversation(value: Any) -> tuple[list[dict[str, str]], str | None]:
         return [{"role": "user", "content": value}], None
     if not isinstance(value, list):
         raise ValueError(f"the prompt must be text or a list of messages, not {type(value).__name__}")
-    messages = [_message(turn) for turn in value]
-    asked = [index for index, turn in enumerate(messages) if turn["role"] == "user"]
+    messages = [to_message(turn) for turn in value]
+    asked = [turn for turn in messages if turn["role"] == "user"]
     if not asked:
         raise ValueError("the conversation has no user turn")
-    if not _is_text(messages[asked[-1]]["content"]):
+    if not _is_text(asked[-1].get("content")):
         raise ValueError("the last user turn is empty")
-    return messages[: asked[-1] + 1], _reply(messages[asked[-1] + 1 :])
+    end = max(index for index, turn in enumerate(messages, 1) if turn["role"] in _ASKING)
+    return messages[:end], _reply(messages[end:])
 
 
-def _message(turn: Any) -> dict[str, str]:
-    items = turn.items() if isinstance(turn, Mapping) else ()
-    cells = {fold(key): value for key, value in items if value is not None}
-    role = cells.get("role", cells.get("from"))
-    content = cells.get("content", cells.get("value"))
-    if isinstance(content, list):
-        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-            raise ValueError("a message has a part that is not text")
-        content = "".join(part["text"] for part in content)
-    if not isinstance(role, str) or not isinstance(content, str):
-        quoted = repr(turn)[:_QUOTED_MESSAGE]
-        raise ValueError(f"a message needs text in 'role' and 'content', or 'from' and 'value': {quoted}")
-    return {"role": _ROLES.get(fold(role), fold(role)), "content": content}
+def _reply(messages: list[Message]) -> str | Message | None:
+    if not messages or (first := messages[0])["role"] != "assistant":
+        return None
+    if "tool_calls" in first:
+        return first
+    return first["content"] if _is_text(first["content"]) else None
 
 
-def _reply(messages: list[dict[str, str]]) -> str | None:
-    first = messages[0] if messages else {}
-    return first["content"] if first.get("role") == "assistant" and _is_text(first["content"]) else None
-
-
-def _answer(cells: dict[str, Any]) -> str | None:
+def _answer(cells: dict[str, Any]) -> str | Message | None:
     for value in map(cells.get, _ANSWER_COLUMNS):
         if _is_text(value):
             return value
         if isinstance(value, int | float) and value == value:  # pandas writes NaN for a gap
             return str(value)
         if isinstance(value, list) and value and all(isinstance(turn, Mapping) and "role" in turn for turn in value):
-            return _reply([_message(turn) for turn in value])
+            return _reply([to_message(turn) for turn in value])
     return None
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from .example import Example
 from .json_files import json_records
+from .messages import without_gaps
 from .records import to_example
 from .table_files import table_records
 from .text_files import Reader, file_records, text_records
@@ -41,7 +42,8 @@ def read_examples(source: str, *, column: str | None = None, split: str | None =
     if path.is_file() and path.suffix.lower() != ".parquet":
         records = file_records(source, _reader(source), column)
     elif path.exists() or (path.suffix.lower() not in _SUFFIXES and _HUB_NAME.fullmatch(source)):
-        records = ((f"{source}, row {row}", record) for row, record in enumerate(_dataset(source, path, split), 1))
+        rows = map(without_gaps, _dataset(source, path, split))
+        records = ((f"{source}, row {number}", row) for number, row in enumerate(rows, 1))
     else:
         raise ValueError(f"{source}: no such file")
     examples = [to_example(record, origin, column) for origin, record in records]

@@ -4,7 +4,8 @@ import csv
 import io
 from typing import NamedTuple
 
-from .records import fold, missing_column, wanted_columns
+from .messages import fold
+from .records import missing_column, wanted_columns
 from .text_files import BrokenLine, Records
 
 _DELIMITERS = ("\x1f", ",", ";", "\t", "|")  # the first never occurs: a single column keeps its commas

@@ -9,7 +9,7 @@ import transformers as tf
 
 import hf_specsample
 from hf_specsample.distill import DraftTrainer, DraftTrainingArguments
-from hf_specsample.distill.trainer import last_checkpoint
+from hf_specsample.distill.resuming import last_checkpoint
 from tests import toys
 from tests.distill import helpers
 from tests.distill.helpers import Killed, pair, texts, trainer, weights

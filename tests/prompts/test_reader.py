@@ -26,7 +26,7 @@ def read(folder, name, data, **options):
 
 
 @pytest.mark.parametrize("name", CLEAN)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_encodings_and_line_ends_change_nothing_and_need_no_extra(name, encoding, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     for ending in ("\n", "\r\n", "\r", "\n\n"):
@@ -98,8 +98,13 @@ def test_a_column_can_be_chosen(tmp_path):
         ("a.txt", "a\ncafé\n".encode("cp1252"), "line 2: this is not UTF-8"),
         ("a.txt", "a\rb\rcafé".encode("mac_roman"), "line 3: this is not UTF-8"),
         ("a.txt", "\ufeffa\nb\n".encode() + b"\xff", "line 3: this is not UTF-8"),
-        ("a.txt", "a\nb".encode("utf-16")[:-1], "line 2: this is not UTF-16"),
-        ("a.txt", b"abcd\ne\0", "line 2: this is not text"),
+        ("a.txt", "a\nb".encode("utf-16"), "line 1: this is not UTF-8 .* Save the file with the encoding UTF-8"),
+        ("a.csv", CSV.replace("é", "e").encode("utf-16-le"), "line 1: this is not UTF-8"),
+        ("a.txt", b"abcd\ne\0", "line 2: this is not UTF-8"),
+        ("a.jsonl", '{"prompt": "a", "tools": "hammer"}', "line 1: the 'tools' cell is not valid JSON"),
+        ("a.jsonl", '{"prompt": "a", "tools": [1]}', "line 1: 'tools' must be a list of JSON objects"),
+        ("a.jsonl", '{"prompt": "a", "tools": [{"name": "\\udc00"}]}', "line 1: .* only half of a character"),
+        ("a.jsonl", '{"prompt": "a", "chat_template_kwargs": {"chat_template": ""}}', "line 1: .* own template"),
         ("a.jsonl", '"a"\n"half \\ud83d"', "line 2: .* only half of a character"),
         ("a.jsonl", '"a"\n{"system": "\\udc00", "prompt": "a"}', "line 2: .* only half of a character"),
         pytest.param("a.jsonl", '"a"\n' + "[" * 100_000, "line 2: it is nested too deeply", id="deep"),
