@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-# In place of a weight's own ending: DeepSeek-V3's and Qwen's, compressed-tensors', DeepSeek-V4's and Mistral's.
-_SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")
+# A scale's name has one of these in place of its weight's own ending. Publishers differ.
+_SCALES = ("weight_scale_inv", "scale_inv", "weight_scale", "scale", "qscale_weight")
 _EXPONENT_BIAS = 127  # of a scale that is one byte, and a power of two
 
 
@@ -23,9 +23,9 @@ def widened(tensors: Mapping[str, Tensor], block: Sequence[int] | None, dtype: t
     for name, weight in tensors.items():
         if not is_narrow(weight):
             continue
-        stem = name.removesuffix("weight") if name.endswith(".weight") else f"{name}_"  # fused experts have no ending
-        found = [key for key in (f"{name}_scale_inv", *(stem + ending for ending in _SCALES)) if key in tensors]
-        if not found or f"{name}_zero_point" in tensors:
+        stem = name.removesuffix("weight") if name.endswith(".weight") else name + "_"  # fused experts have no ending
+        found = [stem + ending for ending in _SCALES if stem + ending in tensors]
+        if not found or stem + "weight_zero_point" in tensors:
             raise ValueError(f"{name} is quantised in an unknown way")
         result[name] = _scaled(weight.float(), result.pop(found[0]), block).to(dtype)
     return result

@@ -139,6 +139,7 @@ def test_the_best_checkpoint_is_kept_not_the_last(tmp_path):
         dict(save_strategy="steps", save_steps=2, lora=True),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*checkpoint-6 is passed over")
 def test_training_resumes_to_the_same_weights(settings, tmp_path):
     def run(folder, *callbacks):
         options = dict(settings, num_train_epochs=3, load_best_model_at_end=False)

@@ -62,6 +62,7 @@ def test_the_int8_copy_guesses_as_the_head_does_and_the_target_stays_fused(monke
     assert head() is None
 
 
+@torch.no_grad()
 def test_a_head_with_a_partial_rotation_runs_without_an_int8_copy():
     assert rounded_head(toys.eagle3(layer=SIZES)) is not None
     pair = toys.Pair(toys.llama(**SIZES), toys.eagle3(layer=SIZES | dict(partial_rotary_factor=0.5)))
