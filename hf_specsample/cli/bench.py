@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f"runs; lookup: ours without the draft; auto: ours at a tuned length (default: {','.join(KINDS)})",
     )
     group.add_argument(
-        *options.DRAFT_LENGTHS,
+        "--draft-length",
         dest="lengths",
         type=values.checked(_lengths, lambda lengths: all(k > 0 for k in lengths), "lengths such as 1,2,4, or none"),
         default=[2, 4, 8],

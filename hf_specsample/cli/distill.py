@@ -45,17 +45,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     count: dict[str, Any] = dict(type=values.positive_int, metavar="N")
 
     group = parser.add_argument_group("data")
-    group.add_argument(
-        *options.PROMPTS, dest="data", required=True, metavar="SOURCE", help="a file, a folder or a Hub data set"
-    )
+    group.add_argument("--prompts", required=True, metavar="SOURCE", help="a file, a folder or a Hub data set")
     group.add_argument("--column", help="the column with the prompts, if it has no usual name")
     group.add_argument("--split", help="of a folder or Hub data set (default: train)")
-    group.add_argument(
-        *options.EVAL_PROMPTS,
-        dest="eval_data",
-        metavar="SOURCE",
-        help="held out (default: a tenth of --prompts, 64 at most)",
-    )
+    group.add_argument("--eval-prompts", metavar="SOURCE", help="held out (default: a tenth of --prompts, 64 at most)")
     options.add_template_argument(group)
 
     group = parser.add_argument_group("training")
@@ -76,7 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("output", "Repeat an interrupted command to resume it.")
     group.add_argument("--output", required=True, metavar="DIR", help="for the draft or head, and its model card")
-    group.add_argument(*options.OVERWRITE, action="store_true", help="replace a model or another run in --output")
+    group.add_argument("--overwrite", action="store_true", help="replace a model or another run in --output")
     group.add_argument("--keep-adapter", action="store_true", help="save the LoRA adapter, not the merged model")
     group.add_argument("--keep-worse", action="store_true", help="save the trained draft even if its overlap fell")
     group.add_argument("--cache-dir", metavar="DIR", help="for the target's answers (default: _answers in --output)")
@@ -108,12 +101,14 @@ def run(args: argparse.Namespace) -> None:
     _check(args)
     models = [name for name in (args.target, args.draft) if name]
     output = OutputFolder(args.output, overwrite=args.overwrite, inputs=models)
-    examples = read_examples(args.data, column=args.column, split=args.split)
+    examples = read_examples(args.prompts, column=args.column, split=args.split)
     if args.answers == "given":
         require_answers(examples)
     prompts = [(example.messages, example.template_kwargs) for example in examples]
-    if args.eval_data is None and all(prompt == prompts[0] for prompt in prompts):
-        raise ValueError(f"{args.data}: at least two different prompts are needed: one to train on and one to hold out")
+    if args.eval_prompts is None and all(prompt == prompts[0] for prompt in prompts):
+        raise ValueError(
+            f"{args.prompts}: at least two different prompts are needed: one to train on and one to hold out"
+        )
     job = _job(args, output, examples)
     loading.require_encodable([*examples, *(job.held_out or ())], args, args.chat_template_kwargs)
     if job.args.world_size > 1 and args.device_map == "auto" and job.args.device.type != "cpu":
@@ -142,7 +137,7 @@ def _check(args: argparse.Namespace) -> None:
 
 def _job(args: argparse.Namespace, output: OutputFolder, examples: list[Example]) -> Any:
     common: dict[str, Any] = dict(
-        held_out=None if args.eval_data is None else read_examples(args.eval_data, column=args.column),
+        held_out=None if args.eval_prompts is None else read_examples(args.eval_prompts, column=args.column),
         args=_training_arguments(args, output),
         output=output,
         examples=examples,

@@ -7,16 +7,13 @@ from huggingface_hub.utils import validate_repo_id
 
 from ..hub import contents, publish
 from ..text.escaping import one_line
-from . import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="where to write; it is created if need be")
     parser.add_argument("--space", action="store_true", help="write the Gradio demo as a Space instead")
     parser.add_argument("--push", metavar="REPO", help="also upload the exported files, as in user/name")
-    parser.add_argument(
-        *options.OVERWRITE, action="store_true", help="replace files of the same names, in DIR and REPO"
-    )
+    parser.add_argument("--overwrite", action="store_true", help="replace files of the same names, in DIR and REPO")
 
 
 def run(args: argparse.Namespace) -> None:

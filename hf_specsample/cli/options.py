@@ -10,12 +10,6 @@ from . import values
 
 _SHAPING = ("temperature", "top_k", "top_p", "min_p")
 
-# Each has one spelling in every command, and then those that it was also released under.
-PROMPTS = ("--prompts", "--data")
-EVAL_PROMPTS = ("--eval-prompts", "--eval-data")
-OVERWRITE = ("--overwrite", "--force")
-DRAFT_LENGTHS = ("--draft-length", "--lengths")
-
 
 def add_template_argument(group: Any) -> None:
     group.add_argument(

@@ -27,9 +27,7 @@ class Workload(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("prompts")
-    group.add_argument(
-        *options.PROMPTS, metavar="SOURCE", help="a file or a data set (default: eight built-in prompts)"
-    )
+    group.add_argument("--prompts", metavar="SOURCE", help="a file or a data set (default: eight built-in prompts)")
     group.add_argument("--column", help="the column with the prompts")
     group.add_argument("--split", help="the split of a data set")
     options.add_template_argument(group)

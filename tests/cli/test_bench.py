@@ -17,7 +17,7 @@ from tests import toys
 from tests.disks import full_disk
 from tests.hub.saved import whisper_pair
 
-QUICK = ["--max-new-tokens", "8", "--repeats", "1", "--limit", "1", "--lengths", "2"]
+QUICK = ["--max-new-tokens", "8", "--repeats", "1", "--limit", "1", "--draft-length", "2"]
 
 
 @pytest.fixture(scope="module")
@@ -151,7 +151,9 @@ def test_several_drafts_each_get_a_verdict_though_stock_refuses_one(bench):
 def test_a_batch_from_a_file_runs_without_stock_assisted(bench, tmp_path):
     path = tmp_path / "mine.txt"
     path.write_text("One prompt.\nA rather longer one.\nLeft over.\n")
-    modes, _, text = bench("--draft", "draft", "--prompts", path, "--batch-size", 2, "--limit", 3, "--lengths", "none")
+    modes, _, text = bench(
+        "--draft", "draft", "--prompts", path, "--batch-size", 2, "--limit", 3, "--draft-length", "none"
+    )
     assert list(modes) == ["plain", "off", "lookup", "auto (draft)"]
     assert modes["auto (draft)"]["matches_plain"]
     assert "2 of 3 prompts" in text
@@ -165,9 +167,9 @@ def test_a_batch_from_a_file_runs_without_stock_assisted(bench, tmp_path):
         ("--json .", "it is a folder"),
         ("--json same.png --plot same.png", "different files"),
         ("--plot plot.doc", "end it in .png"),
-        ("--plot plot.png --lengths none", "needs some in --draft-length"),
+        ("--plot plot.png --draft-length none", "needs some in --draft-length"),
         ("--plot plot.png", "needs matplotlib"),
-        ("--lengths 2,0", "lengths such as"),
+        ("--draft-length 2,0", "lengths such as"),
         ("--modes plain,fast", "some of plain,assisted"),
         ("--prompts missing.jsonl", "no such file"),
         ("--column question", "need --prompts"),

@@ -25,7 +25,7 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 
 
 def distill(flags="", draft="--draft draft"):
-    return main(["distill", *QUICK, *f"--target target {draft} --data prompts.jsonl --output out {flags}".split()])
+    return main(["distill", *QUICK, *f"--target target {draft} --prompts prompts.jsonl --output out {flags}".split()])
 
 
 def load(folder):
@@ -176,9 +176,9 @@ def test_the_same_command_resumes_and_another_is_refused(tmp_path, monkeypatch, 
         ("--output taken", "taken already holds config.json"),
         ("--output taken --draft taken --overwrite", "holds a model that this run reads"),
         ("--output prompts.jsonl/out", "cannot write to"),
-        ("--data broken.jsonl", "broken.jsonl, line 2: invalid JSON"),
-        ("--eval-data missing.txt", "missing.txt: no such file"),
-        ("--data one.txt", "one.txt: at least two different prompts"),
+        ("--prompts broken.jsonl", "broken.jsonl, line 2: invalid JSON"),
+        ("--eval-prompts missing.txt", "missing.txt: no such file"),
+        ("--prompts one.txt", "one.txt: at least two different prompts"),
         ("--answers given", "prompts.jsonl, line 1: no token to supervise"),
         ("--column question", "no column 'question'"),
         ("--keep-adapter", "--keep-adapter needs --lora-rank"),

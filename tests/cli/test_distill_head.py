@@ -22,9 +22,8 @@ def saved_target(tmp_path, monkeypatch):
 
 
 def distill(flags="", answers="--answers-per-prompt 1 --timed-prompts 0 --save-steps 5"):
-    return main(
-        f"distill --head --target target --data prompts.jsonl --max-new-tokens 8 --output out {answers} {flags}".split()
-    )
+    command = "distill --head --target target --prompts prompts.jsonl --max-new-tokens 8 --output out"
+    return main(f"{command} {answers} {flags}".split())
 
 
 def test_it_saves_a_head_that_drafts_and_reports_the_curve(tmp_path, capsys):

@@ -62,7 +62,7 @@ def test_a_users_file_stops_the_export_unless_forced(tmp_path, capsys):
     assert export(tmp_path) == 1
     assert "already has README.md; to replace, pass --overwrite" in capsys.readouterr().err
     assert files_in(tmp_path) == mine
-    assert export(tmp_path, "--force") == 0
+    assert export(tmp_path, "--overwrite") == 0
     assert files_in(tmp_path)["README.md"] != b"mine" and files_in(tmp_path)["notes.txt"] == b"mine too"
     assert export(tmp_path) == 0  # nothing would change
 
@@ -73,17 +73,17 @@ def test_a_full_disk_leaves_the_earlier_export_whole_and_can_be_tried_again(tmp_
     for name, data in earlier.items():
         (tmp_path / name).write_bytes(data)
     with full_disk(50_000):
-        status = export(tmp_path, "--force")
+        status = export(tmp_path, "--overwrite")
     assert status == 1 and "sources.py" in capsys.readouterr().err
     assert files_in(tmp_path) == earlier
-    assert export(tmp_path, "--force") == 0
+    assert export(tmp_path, "--overwrite") == 0
 
 
 def test_force_replaces_a_link_and_not_the_file_behind_it(tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "original").write_text("mine")
     (tmp_path / "out/README.md").symlink_to(tmp_path / "original")
-    assert export(tmp_path / "out", "--force") == 0
+    assert export(tmp_path / "out", "--overwrite") == 0
     assert (tmp_path / "original").read_text() == "mine"
 
 
@@ -91,7 +91,7 @@ def test_force_replaces_a_link_and_not_the_file_behind_it(tmp_path):
     ("args", "message"),
     [
         (["file"], "file is a file"),
-        (["folder", "--force"], "README.md is a folder"),
+        (["folder", "--overwrite"], "README.md is a folder"),
         ([""], "DIR is empty"),
         (["out", "--push", "name"], "needs the owner"),
         (["out", "--push", "a/b/c"], "a/b/c"),
@@ -122,7 +122,7 @@ def test_push_leaves_a_repositorys_own_files_unless_forced(tmp_path, capsys, hub
     assert export(tmp_path, "--push", "someone/fast") == 1
     assert "someone/fast already has README.md" in capsys.readouterr().err
     assert remote == mine
-    assert export(tmp_path, "--push", "someone/fast", "--force") == 0
+    assert export(tmp_path, "--push", "someone/fast", "--overwrite") == 0
     assert remote == mine | files_in(tmp_path)
     assert b"custom_generate='someone/fast'" in remote["README.md"]
 

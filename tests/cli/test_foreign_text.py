@@ -19,7 +19,16 @@ from tests.distill import helpers
 
 CLEAR = "\x1b[2J"
 NAME = f"a{CLEAR}[bold]`<img src=x>`$\\nope$"
-BENCH = ["bench", "--target", "target", "--repeats=1", "--limit=2", "--lengths=2", "--modes=off", "--max-new-tokens=8"]
+BENCH = [
+    "bench",
+    "--target",
+    "target",
+    "--repeats=1",
+    "--limit=2",
+    "--draft-length=2",
+    "--modes=off",
+    "--max-new-tokens=8",
+]
 DISTILL = ["distill", "--target", "target", "--max-new-tokens=4", "--epochs=1", "--timed-prompts=0"]
 
 
@@ -55,7 +64,7 @@ def test_bench_shows_categories_and_names_as_they_are(shown):
 
 def test_distill_shows_a_name_as_text_in_warnings_and_in_its_card(shown):
     Path(f"{NAME}.txt").write_text("abc\nbcd\ncde\n" + "a" * 20)
-    text = shown(*DISTILL, "--draft", NAME, "--data", f"{NAME}.txt", "--max-prompt-length=9", f"--output={NAME}.out")
+    text = shown(*DISTILL, "--draft", NAME, "--prompts", f"{NAME}.txt", "--max-prompt-length=9", f"--output={NAME}.out")
     assert "warning: 1 of 4 prompts are longer" in text
     card = ModelCard.load(Path(f"{NAME}.out", "README.md"))
     assert card.data.base_model is None and CLEAR not in card.text
@@ -81,7 +90,7 @@ def test_a_log_line_shows_a_name_as_text(monkeypatch, capsys, caplog):
     assert text.count("[bold]") == 2 and CLEAR not in text
 
 
-@pytest.mark.parametrize("argv", [[*BENCH, "--prompts"], [*DISTILL, "--draft=draft", "--output=out", "--data"]])
+@pytest.mark.parametrize("argv", [[*BENCH, "--prompts"], [*DISTILL, "--draft=draft", "--output=out", "--prompts"]])
 def test_a_prompt_that_the_template_refuses_is_named_before_a_model_loads(argv, shown, monkeypatch):
     tokenizer = toys.tokenizer()
     tokenizer.chat_template = "{{ raise_exception(messages[0].content) if messages[0].role == 'system' else 'a' }}"

@@ -70,24 +70,6 @@ def test_the_version(capsys):
     assert capsys.readouterr().out.startswith(f"hf-specsample {importlib.metadata.version('hf_specsample')} (")
 
 
-@pytest.mark.parametrize(
-    ("command", "flag", "released"),
-    [
-        ("bench --target t", "--prompts x", "--data x"),
-        ("bench --target t", "--draft-length 1,3", "--lengths 1,3"),
-        ("distill --target t --output o", "--prompts x", "--data x"),
-        ("distill --target t --output o --data x", "--eval-prompts y", "--eval-data y"),
-        ("distill --target t --output o --data x", "--overwrite", "--force"),
-        ("export o", "--overwrite", "--force"),
-    ],
-)
-def test_a_flag_has_its_common_spelling_and_the_released_one(command, flag, released, monkeypatch):
-    parsed = []
-    monkeypatch.setattr(f"hf_specsample.cli.{command.split()[0]}.run", parsed.append)
-    assert [main(f"{command} {words}".split()) for words in (flag, released)] == [0, 0]
-    assert parsed[0] == parsed[1]
-
-
 def test_the_package_runs_as_a_program(tmp_path):
     command = [sys.executable, "-m", "hf_specsample.cli", "generate", "Hi", "--target", tmp_path / "missing"]
     result = subprocess.run(command, capture_output=True, text=True)

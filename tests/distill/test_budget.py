@@ -18,7 +18,7 @@ def distill(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(DraftTrainingArguments, "ANSWER_BUDGET", 130)
     helpers.saved_pair(tmp_path, count=10)
-    common = "distill --target target --draft draft --data prompts.jsonl --max-new-tokens 4 --timed-prompts 0"
+    common = "distill --target target --draft draft --prompts prompts.jsonl --max-new-tokens 4 --timed-prompts 0"
 
     def run(flags, killed_at=None):
         callbacks = [helpers.KillAt(killed_at)]

@@ -15,7 +15,7 @@ def test_the_names_are_those_of_the_first_release(tmp_path, monkeypatch):
         monkeypatch.setattr(module, "fingerprint", lambda model: "a model")
     callbacks = [helpers.KillAt(1)]
     monkeypatch.setattr(job, "DraftTrainer", lambda *args, **kwargs: DraftTrainer(*args, **kwargs, callbacks=callbacks))
-    flags = ["--target", target, "--draft", draft, "--data", prompts, "--max-new-tokens", "4"]
+    flags = ["--target", target, "--draft", draft, "--prompts", prompts, "--max-new-tokens", "4"]
     flags += ["--answers-per-prompt", "1"]  # its default
     with pytest.raises(helpers.Killed):
         main(["distill", *flags, "--output", str(tmp_path / "out")])

@@ -104,7 +104,7 @@ def test_it_loads_a_head_that_we_trained_and_gives_the_same_logits(speculators, 
     folder, _, data = helpers.saved_pair(tmp_path, count=16)
     target.save_pretrained(folder)
     flags = ["--max-new-tokens", "8", "--answers-per-prompt", "2", "--draft-vocab-size", "64", "--timed-prompts", "0"]
-    assert main(["distill", "--head", "--target", folder, "--data", data, "--output", out, *flags]) == 0
+    assert main(["distill", "--head", "--target", folder, "--prompts", data, "--output", out, *flags]) == 0
     assert_same_guesses(their_model(speculators, out), target, named_draft(out, target))
 
 
