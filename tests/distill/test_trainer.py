@@ -9,7 +9,7 @@ import transformers as tf
 
 import hf_specsample
 from hf_specsample.distill import DraftTrainer, DraftTrainingArguments
-from hf_specsample.distill.trainer import last_checkpoint
+from hf_specsample.distill.resuming import last_checkpoint
 from tests import toys
 from tests.distill import helpers
 from tests.distill.helpers import Killed, pair, texts, trainer, weights
@@ -139,6 +139,7 @@ def test_the_best_checkpoint_is_kept_not_the_last(tmp_path):
         dict(save_strategy="steps", save_steps=2, lora=True),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*checkpoint-6 is passed over")
 def test_training_resumes_to_the_same_weights(settings, tmp_path):
     def run(folder, *callbacks):
         options = dict(settings, num_train_epochs=3, load_best_model_at_end=False)
