@@ -7,9 +7,9 @@ import random
 from unittest import mock
 
 from hf_specsample.decoding import decode
-from hf_specsample.drafters.model import ModelDrafter
-from hf_specsample.models.target import Target
+from hf_specsample.drafters.guarded import Guarded
 from hf_specsample.planning.clock import Clock
+from hf_specsample.planning.planner import Planner
 
 
 class Time:
@@ -34,28 +34,34 @@ class HostClock(Clock):
 
 @contextlib.contextmanager
 def priced(step=0.05, column=0.02, jitter=0.0, seed=0):
-    """In the block, a pass of the target takes 1 s and `column` more for each further token, and a draft's `step`.
+    """In the block, a pass of the target takes 1 s and `column` more for each further token.
 
-    A dear `step` or `column` gives rounds that draft nothing.
+    Every drafter that is not free takes `step` for each token. A dear `step` or `column` gives rounds with no draft.
     """
     time = Time(jitter, seed)
+    observe, propose = Planner.observe, Guarded.propose
 
-    def charging(owner, name, price):
-        method = getattr(owner, name)
+    def after_a_pass(planner, rows, scored):
+        time.spend(1 + column * (scored.end - scored.start - 1))
+        observe(planner, rows, scored)
 
-        def charged(self, ids):
-            time.spend(price(self, ids))
-            return method(self, ids)
+    def drafting(drafter, rows, draft):
+        if drafter.is_free:
+            return propose(drafter, rows, draft)
+        add = draft.add
 
-        return mock.patch.object(owner, name, charged)
+        def add_after_steps(tokens, *args, **kwargs):
+            time.spend(step * tokens.shape[1])
+            add(tokens, *args, **kwargs)
 
-    def pass_price(target, ids):
-        return 1 + column * (ids.shape[1] - target.length - 1)
+        with mock.patch.object(draft, "add", add_after_steps):
+            propose(drafter, rows, draft)
+        if not draft.length:
+            time.spend(step)
 
     with (
         mock.patch.object(decode, "Clock", functools.partial(HostClock, now=time)),
-        charging(Target, "read", pass_price),
-        charging(Target, "score", pass_price),
-        charging(ModelDrafter, "logits", lambda *_: step),
+        mock.patch.object(Planner, "observe", after_a_pass),
+        mock.patch.object(Guarded, "propose", drafting),
     ):
         yield

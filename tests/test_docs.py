@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 
+import hf_specsample
 from hf_specsample.cli.main import main
 from hf_specsample.sampling import rules
 
 from . import toys
+from .clocks import priced
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,26 +26,39 @@ def blocks(page, language):
 def with_toys(tmp_path_factory):
     """Puts tiny models in place of the README's."""
     folders = {}
-    for size, model in zip(("1.7B", "135M"), toys.pair(), strict=True):
+    for size, model in zip(("1.7B", "135M"), toys.pair(noise=0.01), strict=True):
         folders[size] = tmp_path_factory.mktemp("model").as_posix()
         model.save_pretrained(folders[size])
         toys.tokenizer(chat=True).save_pretrained(folders[size])
     return lambda code: re.sub(r"HuggingFaceTB/SmolLM2-([\w.]+)-Instruct", lambda match: folders[match[1]], code)
 
 
+def accepted_in(output):
+    """The count in each line of stats."""
+    return [int(count) for count in re.findall(r"(\d+) of \d+ drafted tokens accepted", output)]
+
+
 def test_the_readmes_python(with_toys, capsys):
-    exec(with_toys("\n".join(blocks("README.md", "python"))), {})
-    assert "drafted tokens accepted" in capsys.readouterr().out
+    names = {}
+    with priced():
+        exec(with_toys("\n".join(blocks("README.md", "python"))), names)
+    stats = hf_specsample.last_stats(names["model"])
+    assert stats.fallback is None and stats.tokens_per_round > 2  # lookup alone gets nowhere near
+    assert accepted_in(capsys.readouterr().out) == [stats.accepted]
 
 
 def test_the_readmes_commands(with_toys, capsys):
     lines = with_toys("".join(blocks("README.md", "sh"))).replace("\\\n", "").splitlines()
     for words in (shlex.split(line, comments=True) for line in lines):
         if words[:1] == ["hf-specsample"]:
-            assert not main([*words[1:], "--max-new-tokens", "8"])
+            with priced():
+                assert not main([*words[1:], "--max-new-tokens", "24"])
         elif words[:1] == ["make"]:
             assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
-    assert "drafted tokens accepted" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert min(accepted_in(output)) >= 12
+    (tokens_per_round,) = re.findall(r"^auto \(.*% +([\d.]+) +yes$", output, re.MULTILINE)
+    assert float(tokens_per_round) > 2
 
 
 def test_the_manuals_own_drafter(monkeypatch):

@@ -15,6 +15,7 @@ import transformers as tf
 import hf_specsample
 
 from .. import toys
+from ..clocks import priced
 from ..hub import saved
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -35,7 +36,7 @@ def run(names, monkeypatch):
         monkeypatch.setattr(sys, "argv", [script, *map(str, flags)])
         return runpy.run_path(str(EXAMPLES / script), run_name="__main__")
 
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), priced():
         yield run
 
 
@@ -53,7 +54,7 @@ def reply(model, messages):
 
 def assert_speculated(variables):
     stats = hf_specsample.last_stats(variables["model"])
-    assert stats.fallback is None and stats.drafted > 0
+    assert stats.fallback is None and stats.accepted > 0
 
 
 def test_quick_start(run, plain, capsys):
@@ -68,7 +69,7 @@ def test_streaming_chat_reuses_its_cache(run, plain, capsys, monkeypatch):
     replies = [reply(plain, variables["messages"][:turn]) for turn in (1, 3, 5)]
     assert capsys.readouterr().out == "".join(f"{text}\n" for text in replies)
     assert variables["reused"] > len(variables["prompt"]) / 2
-    assert hf_specsample.last_stats(variables["model"]).fallback is None
+    assert_speculated(variables)
 
 
 def test_batch(run, plain):

@@ -7,22 +7,41 @@ import functools
 import torch
 
 from .. import families, toys
+from ..heads import toys as heads
 from ..oracle import Tape
+from .drawing import HEADS
+
+
+@functools.cache
+def _with_head(family):
+    if family == "wide eagle3":
+        return heads.Pair(heads.llama(**toys.WIDE), heads.eagle3(layer=toys.WIDE | dict(head_dim=64)))
+    return heads.PAIRS[family]()
 
 
 @functools.cache
 def _original(family):
     if family in families.DECODERS:
         return families.decoder(family)
+    if family in HEADS:
+        return _with_head(family).target
     makers = {
         "mixtral": lambda: toys.causal_lm("mixtral", num_local_experts=4),
         "wide": lambda: toys.causal_lm(**toys.WIDE),
+        "wide mistral": lambda: toys.causal_lm("mistral", **toys.WIDE, sliding_window=6),
+        "wide qwen3": lambda: toys.causal_lm("qwen3", **toys.WIDE, head_dim=64),
+        "wide gpt2": lambda: toys.causal_lm("gpt2", **toys.WIDE, n_inner=256),
         "fused": lambda: toys.causal_lm(**toys.FUSED),
         "t5": families.t5,
         "bart": families.bart,
         "llava": lambda: families.llava()[0],
     }
     return makers[family]()
+
+
+@functools.cache
+def _perturbed(family, noise):
+    return toys.perturbed(_original(family), noise)
 
 
 def target_of(scenario):
@@ -38,13 +57,15 @@ def target_of(scenario):
 def drafting_of(scenario, target):
     """The arguments that name the draft."""
     kind = scenario.draft
-    if kind == "none":
+    if kind in ("none", "self"):
         return {}
+    if kind == "head":
+        return copy.deepcopy(_with_head(scenario.family).arguments)
     if kind == "early exit":
         return dict(assistant_early_exit=1)
     if kind == "itself":
         return dict(assistant_model=target)
-    draft = toys.perturbed(_original(kind if kind in families.DECODERS else scenario.family), scenario.noise)
+    draft = copy.deepcopy(_perturbed(kind if kind in families.DECODERS else scenario.family, scenario.noise))
     if kind == "narrower":
         draft.resize_token_embeddings(draft.config.vocab_size - 16)
     elif kind == "bfloat16":

@@ -3,10 +3,15 @@
 import random
 from dataclasses import dataclass
 
-from .. import families
+from .. import families, toys
+from ..heads import toys as heads
 
-DECODERS = (*families.DECODERS, "llama", "mixtral", "wide")
+DECODERS = (*families.DECODERS, "llama", "mixtral")
+# These reach the CPU kernels. A copy of "fused" is large enough to draft in int8.
+WIDE = (*["wide", "wide mistral", "wide qwen3"] * 3, "wide gpt2", "wide gpt2", "fused")
+HEADS = (*heads.PAIRS, "wide eagle3")  # each comes with a target of its own
 ENCODER_DECODERS = ("t5", "bart")
+_KINDS = (HEADS, HEADS, WIDE, DECODERS, WIDE, (*ENCODER_DECODERS, "llava"), WIDE, DECODERS, WIDE, DECODERS)
 RULES = ("rejection", "block", "coupled")
 SETTINGS = (
     dict(repetition_penalty=1.4),
@@ -18,6 +23,9 @@ SETTINGS = (
     dict(eos_token_id=list(range(3, 14))),
     dict(eos_token_id=list(range(20, 26))),
 )
+# A random head is right only if there is little to choose from. These three are in EAGLE-3's smaller vocabulary.
+_CHOICE = [token for token in heads.eagle3().target_ids().tolist() if token > 25][:3]
+FEW_TOKENS = dict(suppress_tokens=[token for token in range(toys.VOCAB) if token not in _CHOICE])
 WARPERS = (dict(temperature=0.7), dict(top_p=0.9), dict(top_k=8), dict(min_p=0.05), dict(temperature=2.0, top_k=0))
 
 
@@ -50,6 +58,11 @@ class Scenario:
     prompt: str  # how it is given
     turns: tuple[Turn, ...]
 
+    @property
+    def reaches_kernels(self):
+        is_wide = self.family in (*WIDE, "wide eagle3")
+        return is_wide and any(turn.speculates and turn.config["fast_kernels"] for turn in self.turns)
+
 
 class Dice(random.Random):
     def chance(self, probability):
@@ -61,13 +74,16 @@ class Dice(random.Random):
 
 def draw(seed):
     dice = Dice(seed)
-    family = dice.maybe(0.18, (*ENCODER_DECODERS, "llava")) or dice.maybe(0.02, ["fused"]) or dice.choice(DECODERS)
+    family = _family(dice, seed)
     text_only = family not in (*ENCODER_DECODERS, "llava")
     drafts = ["copy"] * 10 + ["none", "none", "early exit", "itself", "raises", "nan"]
     drafts += ["narrower", "bfloat16", "other tokenizer", dice.choice(list(families.DECODERS))] if text_only else []
+    drafts += ["self"] * 9 if family in WIDE else []
+    drafts = ["head"] if family in HEADS else drafts
     caches = ["default"] * 3 + ["static", "none"] + (["own dynamic"] * 4 + ["own static"] * 2 if text_only else [])
     draft, cache = dice.choice(drafts), dice.choice(caches)
-    adapters = family not in ("mamba", "mixtral") and dice.chance(0.2)  # PEFT refuses some of their layers
+    takes_lora = family not in ("mamba", "mixtral") and not family.startswith("mtp")  # PEFT refuses some layers
+    adapters = takes_lora and dice.chance(0.2)
     rows = dice.choice([1, 1, 1, 2, 3, 4])
     prompts = ["ids and mask"] * 4 + ["ids"] + (["embeddings"] if text_only and not cache.startswith("own") else [])
     turns = tuple(_turn(dice, rows, draft, cache, adapters) for _ in range(dice.choice([1, 1, 2, 2, 3])))
@@ -75,11 +91,25 @@ def draw(seed):
     return Scenario(seed, family, adapters, draft, noise, dice.chance(0.3), cache, dice.choice(prompts), turns)
 
 
+def _family(dice, seed):
+    """The seeds take the kinds in turn, so that even a short range has every head, and wide models in plenty."""
+    cycle, index = divmod(seed, len(_KINDS))
+    kind = _KINDS[index]
+    return HEADS[(2 * cycle + index) % len(HEADS)] if kind is HEADS else dice.choice(kind)
+
+
 def _turn(dice, rows, draft, cache, adapters):
     lengths = [dice.randint(1, 12) for _ in range(rows)]
     settings, config = _decoding(dice)
     if draft == "none":
         config["lookup"] = True
+    if draft == "self":
+        config["draft"] = "self"
+    if draft == "head" and dice.chance(0.8):
+        settings |= FEW_TOKENS
+        settings.pop("no_repeat_ngram_size", None)  # it would leave no token at all
+    hook = dice.maybe(0.2, ["scales", "scales", "scales", "steers the last token", "looks ahead"])
+    config["trust_hooks"] = hook == "scales" and dice.chance(0.8)
     if settings["do_sample"] and not cache.startswith("own") and dice.chance(0.15):
         settings["num_return_sequences"] = 2
     if cache != "none" and dice.chance(0.15):
@@ -97,7 +127,7 @@ def _turn(dice, rows, draft, cache, adapters):
         config=config,
         prices=dict(step=dice.choice([0.02, 0.2, 2.0]), column=dice.choice([0.0, 0.05, 0.5]), jitter=0.3),
         speculates=dice.chance(0.92),
-        hook=dice.maybe(0.2, ["scales", "scales", "scales", "steers the last token", "looks ahead"]),
+        hook=hook,
         adapter=dice.choice(["first", "second", "off", "by row"]) if adapters else None,
         processor=dice.maybe(0.3, processors),
         criterion=dice.chance(0.2),

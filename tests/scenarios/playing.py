@@ -18,8 +18,8 @@ from ..oracle import CACHE, REWINDS_EVERY_CACHE
 from . import cast
 
 STATIC_LENGTH = 128
-SLIDING = ("mistral", "gemma3_text")
-RECURRENT = ("qwen3_5_text", "mamba")
+SLIDING = ("mistral", "gemma3_text", "wide mistral", "gemma4")
+RECURRENT = ("qwen3_5_text", "mamba", "mtp-qwen")
 ATTEND_LATE = ("qwen3_5_text", "lfm2")
 
 
@@ -131,14 +131,18 @@ def _speculative_call(scenario, turn, target, arguments, seed, counts):
     if stats.fallback:
         assert any(re.search(excuse, stats.fallback) for excuse in _excuses(scenario, turn)), stats.fallback
     counts.update({"fell back": bool(stats.fallback), "kept draft tokens": bool(stats.accepted)})
+    if scenario.draft in ("head", "self") and not (stats.fallback or turn.config["lookup"]):
+        counts[f"kept tokens of {scenario.draft}"] += bool(stats.accepted)
     return call
 
 
 def _excuses(scenario, turn):
     """Patterns for the fallbacks that docs/compatibility.md allows this call."""
     static = "static" in scenario.cache
-    if turn.hook in ("steers the last token", "looks ahead"):
-        yield "the target"
+    if turn.hook and not turn.config["trust_hooks"]:
+        yield "the target|hook"
+    if scenario.draft == "self" and (static or scenario.cache == "none" or not turn.config["fast_kernels"]):
+        yield "the 4-bit copy"
     if scenario.draft in ("raises", "nan"):
         yield "the draft"
     if scenario.draft == "early exit" and scenario.family in ATTEND_LATE:

@@ -2,14 +2,22 @@ from collections import Counter
 
 import pytest
 
-from .drawing import draw
+from .drawing import HEADS, draw
 from .playing import play
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+SEEDS = range(80)
 
 
-@pytest.mark.parametrize("first", range(0, 80, 20))
-def test_random_mixes_of_features_go_as_in_plain_generate(first, survived):
+def test_the_seeds_cover_the_kernels_and_every_kind_of_head():
+    scenarios = [draw(seed) for seed in SEEDS]
+    assert sum(scenario.reaches_kernels for scenario in scenarios) > len(SEEDS) / 3
+    assert {scenario.family for scenario in scenarios} >= {*HEADS, "fused"}
+
+
+@pytest.mark.parametrize("seeds", [SEEDS[:40], SEEDS[40:]], ids=str)
+def test_random_mixes_of_features_go_as_in_plain_generate(seeds, survived):
     """`python -m tests.scenarios SEED` plays one alone. Each scenario judges its own swallowed errors."""
-    counts = sum((play(draw(seed)) for seed in range(first, first + 20)), Counter())
-    assert counts["kept draft tokens"] >= 5 and counts["calls"] >= 20
+    counts = sum((play(draw(seed)) for seed in seeds), Counter())
+    assert counts["kept draft tokens"] >= 10 and counts["calls"] >= 40
+    assert counts["kept tokens of head"] and counts["kept tokens of self"]
