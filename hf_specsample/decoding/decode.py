@@ -15,6 +15,7 @@ from ..memory import lock, memory_of
 from ..models.checks import why_not_exact
 from ..models.ranks import Ranks
 from ..models.target import Target
+from ..planning import tally
 from ..planning.clock import Clock
 from ..planning.experience import Experience
 from ..planning.planner import Planner, bucket_lengths
@@ -70,6 +71,7 @@ def decode(
     finally:
         target.keep(rows.length - 1)  # after an exception, no draft token stays in the user's cache
         sampler.noise.give_back()
+    tally.add_call(model, request.draft, planner.tallies)
     if target.fallback:
         request.fall_back(target.fallback)
     request.stats.fallback = ranks.agree_on(request.stats.fallback)

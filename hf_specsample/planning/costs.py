@@ -29,7 +29,6 @@ _DRIFT = _SUMS @ np.diag(_LEVEL_DRIFT * _IS_FIRST + _RISE_DRIFT * _DOUBLINGS) @ 
 
 _MOST_SURPRISE = 2.5  # standard deviations
 _SHORTEST = 1e-7  # seconds
-_STEPS_KEPT = 16
 _PAUSE = 2.0  # times the median step
 
 
@@ -65,10 +64,6 @@ class CostCurve:
         self._mean = mean + spread / variance * surprise
         self._covariance = covariance - np.outer(spread, spread) / variance
         self.measured += 1
-
-
-def latest_steps(earlier: list[float], new: list[float]) -> list[float]:
-    return (earlier + new)[-_STEPS_KEPT:]
 
 
 def step_seconds(steps: list[float]) -> float:

@@ -1,16 +1,19 @@
 """The one interface to a planner, and the fixed length."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
+from ..drafters.base import Drafter
 from ..drafters.draft import Draft
 from ..drafters.guarded import Guarded
 from ..drafters.rows import Rows
 from ..models.base import Scored
 from ..stats import SpeculativeStats
 from .clock import Clock
+from .tally import Tally
 
 Offers = dict[Guarded, Draft]  # the drafts of the free drafters that have one
 
@@ -29,6 +32,8 @@ class Planner:
         self._drafters = drafters
         self._clock = clock
         self._stats = stats
+        self.tallies: dict[Drafter, Tally] = defaultdict(Tally)  # of the costly drafters
+        self._running: tuple[Drafter, int, int] | None = None  # this round's, its rows, and the tokens accepted before
 
     def draft(self, rows: Rows, room: int) -> Draft:
         """This round's draft, of at most `room` columns, from the drafter that suits it best."""
@@ -56,17 +61,28 @@ class Planner:
         laps, scoring = self._clock.stop()
         self._stats.draft_seconds += sum(laps)
         self._stats.target_seconds += scoring
+        if self._running is not None:
+            drafter, guessing_rows, accepted_before = self._running
+            self.tallies[drafter].drafts += 1
+            self.tallies[drafter].accepted += (self._stats.accepted - accepted_before) / guessing_rows
+            self._running = None
         self._learn(rows, scored, laps[1:], scoring)
+
+    def _run(self, drafter: Guarded, rows: Rows, draft: Draft) -> None:
+        """Have a costly drafter fill `draft`."""
+        drafter.propose(rows, draft)
+        if guessing_rows := int(draft.open[:, : draft.length].any(1).sum()):
+            self._running = drafter, guessing_rows, self._stats.accepted
 
     def _choose(self, rows: Rows, draft: Draft, offers: Offers, costly: list[Guarded]) -> Draft:
         """One of the `offers`, or the empty `draft`, which one of the `costly` drafters may fill."""
         for offer in offers.values():
             confidence = confidence_in(offer)
-            firsts = [row[is_open][0] for row, is_open in zip(confidence, offer.open, strict=True) if is_open.any()]
+            firsts = [row[needed][0] for row, needed in zip(confidence, offer.open, strict=True) if needed.any()]
             if not costly or min(firsts, default=0) >= _SURE:
                 return offer
         if costly:
-            costly[0].propose(rows, draft)
+            self._run(costly[0], rows, draft)
             self._clock.lap()
         return draft
 

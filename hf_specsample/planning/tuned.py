@@ -1,7 +1,11 @@
-"""The tuned length: each round takes the drafter and the length that are worth most, which may be none."""
+"""The tuned length: each round takes the drafter and the length that are worth most, which may be none.
+
+An estimate is corrected only by running what it is about, so the losers are probed. Each drafter earns a small share
+of the time as credit, and a probe is charged what it loses against the round that it displaced.
+"""
 
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,20 +17,29 @@ from ..drafters.rows import Rows
 from ..models.base import Scored
 from ..models.devices import download
 from . import worth
-from .costs import latest_steps, step_seconds
-from .experience import Experience
+from .costs import step_seconds
+from .experience import PAUSE, Experience
 from .planner import Offers, Planner, confidence_in
 
 LONGEST = 23
 _FIRST_MEASUREMENTS = 2  # of passes, and of a drafter's steps, before their cost is believed
-_PLAIN_EVERY = 96  # rounds; a plain pass is the yardstick for all others
+_STEPS_KEPT = 16
+# Once in so many rounds comes a plain pass, the yardstick for all others, and once a wider pass than seems to pay.
+_CYCLE = 96
 _PROBE_LENGTH = 2  # the first step also catches up on the text, so only the second shows what a step costs
+_COSTLY_SHARE = 0.015  # of the time, for probing the costly drafters
+_FREE_SHARE = 0.005  # and the free ones, whose probes only time the target's pass
 _PASSES_TO_RECORD = 2  # a compiled target warms up and then records a graph, for each width and each new cache
 
 _USUAL_REPLY = 128  # tokens; a reply that can end at any time is expected to go on for this, and its length so far
-_READING_GAMBLE = 0.05  # of the expected time, may go on the backlog of a drafter that is not expected to pay
 _READING_PRIOR = 2.0  # a small model reads less efficiently than its size says, until measured
 _TELLING_BACKLOG = 16  # a smaller one takes no longer than a step
+
+
+class _Probe(NamedTuple):
+    length: int
+    forgone: float  # the worth of the round that it displaces
+    passes: float  # the plain passes that it is expected to take
 
 
 class TunedPlanner(Planner):
@@ -45,7 +58,7 @@ class TunedPlanner(Planner):
     def _forget_round(self) -> None:
         """These carry a round's choice over to `_learn`."""
         self._drafter: Guarded | None = None
-        self._is_probe = False
+        self._probe: _Probe | None = None
         self._backlog = 0.0
         self._steps = 0  # of a costly drafter
         self._forecast = 0.0
@@ -54,33 +67,70 @@ class TunedPlanner(Planner):
     def _choose(self, rows: Rows, draft: Draft, offers: Offers, costly: list[Guarded]) -> Draft:
         known = self._known
         self._guesses = {drafter: _guesses_in(offer) for drafter, offer in offers.items()}
-        if known.scoring.measured < _FIRST_MEASUREMENTS or known.rounds % _PLAIN_EVERY == _PLAIN_EVERY - 1:
+        if known.scoring.measured < _FIRST_MEASUREMENTS or known.scoring.measured % _CYCLE == _CYCLE - 1:
             return draft
         chances = {drafter: np.full(draft.open.shape, known.acceptance[drafter.name].typical()) for drafter in costly}
-        chances = {drafter: odds for drafter, odds in chances.items() if self._repays(drafter, odds, rows, draft)}
         for drafter, offer in offers.items():
             chances[drafter] = known.acceptance[drafter.name].chances(confidence_in(offer))
-        best = {drafter: self._worth(drafter, odds, draft).max() for drafter, odds in chances.items()}
-        if not best:
+        chosen, self._probe = self._pick(chances, rows, draft)
+        self._drafter = chosen
+        if chosen is None:
             return draft
-        drafter = max(best, key=best.__getitem__)
-        if best[drafter] <= 0:
-            drafter = next(iter(best))
-            self._is_probe = known.may_probe or self._is_unmeasured(drafter)
-            if not self._is_probe:
-                return draft
-        self._drafter = drafter
-        if drafter.is_free:
-            draft = offers[drafter]
-            draft.cut(_PROBE_LENGTH if self._is_probe else self._best_cut(drafter, chances[drafter], draft))
+        if chosen.is_free:
+            draft = offers[chosen]
+            draft.cut(self._probe.length if self._probe else self._best_cut(chosen, chances[chosen], draft))
         else:
-            self._fill(drafter, chances[drafter], rows, draft)
-        self._forecast = self._reach(chances[drafter], draft)[: draft.length].sum()
+            self._fill(chosen, chances[chosen], rows, draft)
+        self._forecast = self._reach(chances[chosen], draft)[: draft.length].sum()
         return draft
 
+    def _pick(
+        self, chances: dict[Guarded, np.ndarray], rows: Rows, draft: Draft
+    ) -> tuple[Guarded | None, _Probe | None]:
+        """The drafter that is worth most, or a loser whose probe is due, or None."""
+        repaying = [drafter for drafter in chances if self._repays(drafter, chances[drafter], rows, draft)]
+        worths = {drafter: self._worth(drafter, chances[drafter], draft) for drafter in repaying}
+        best = max((by_length.max() for by_length in worths.values()), default=0.0)
+        winner = next((drafter for drafter, by_length in worths.items() if 0 < by_length.max() == best), None)
+        for loser in (drafter for drafter in chances if drafter is not winner):
+            if winner and loser.is_free:
+                continue  # its guesses are judged without a pass, and the winner's passes are timed
+            is_owed = not winner and loser in repaying and self._is_unmeasured(loser)
+            if is_owed or self._affords_probe(loser, best, rows):
+                del self._known.steps[loser.name][:-_FIRST_MEASUREMENTS]  # or stale ones would outvote the probe
+                return loser, self._probe_of(loser, _PROBE_LENGTH, best, rows, draft)
+        if winner and self._known.scoring.measured % _CYCLE == _CYCLE // 2:
+            return winner, self._probe_of(winner, 2 * int(worths[winner].argmax()) + 1, best, rows, draft)
+        return winner, None
+
+    def _affords_probe(self, drafter: Guarded, forgone: float, rows: Rows) -> bool:
+        """If so, credit beyond the price lapses, so that probes do not come in bursts."""
+        known = self._known
+        # The stored cost of reading may be the very estimate that is wrong.
+        rate = min(self._reading_rate(drafter), self._reading_prior())
+        price = drafter.backlog(rows) * rate / known.scoring.seconds()[0] + forgone / known.pass_price
+        # It may borrow what the reply will earn, as a probe is of most use at the start.
+        loan = self._share(drafter) * min(self._to_come(rows), _USUAL_REPLY) / known.pass_price
+        if known.credit[drafter.name] + loan < price:
+            return False
+        known.credit[drafter.name] = min(known.credit[drafter.name], price)
+        return True
+
+    def _probe_of(self, drafter: Guarded, length: int, forgone: float, rows: Rows, draft: Draft) -> _Probe:
+        length = min(length, draft.room)
+        pass_seconds = self._pass_seconds(draft)
+        reading = drafter.backlog(rows) * self._reading_rate(drafter)
+        seconds = reading + length * step_seconds(self._known.steps[drafter.name]) + pass_seconds[length]
+        return _Probe(length, forgone, seconds / pass_seconds[0])
+
+    def _share(self, drafter: Guarded) -> float:
+        alike = sum(other.is_free == drafter.is_free for other in self._drafters)
+        return (_FREE_SHARE if drafter.is_free else _COSTLY_SHARE) / alike
+
     def _fill(self, drafter: Guarded, chances: np.ndarray, rows: Rows, draft: Draft) -> None:
-        """Run a costly drafter. Each column's confidence takes the place of its forecast in `chances`."""
-        least = _PROBE_LENGTH if self._is_probe or self._is_unmeasured(drafter) else 1
+        """Run a costly drafter. Each column's confidence replaces its forecast in `chances`."""
+        probe = self._probe
+        least = _PROBE_LENGTH if probe or self._is_unmeasured(drafter) else 1
         judged = [0]
 
         def wants_more(draft: Draft) -> bool:
@@ -89,17 +139,19 @@ class TunedPlanner(Planner):
                 judged.append(draft.length)
                 confidence = np.array(draft.confidence[-1].tolist())
                 chances[:, draft.length - 1] = self._known.acceptance[drafter.name].chances(confidence)
-            if draft.length < least or self._is_probe:
-                return draft.length < least
+            if draft.length < least:
+                return True
             if rows.end_in(draft):
                 return False
+            if probe:
+                return draft.length < probe.length
             return bool(self._worth(drafter, chances, draft)[draft.length :].argmax() > 0)
 
-        best = 0 if self._is_probe else int(self._worth(drafter, chances, draft).argmax())
+        best = probe.length if probe else int(self._worth(drafter, chances, draft).argmax())
         draft.planned = min(max(best, least), draft.room)
         draft.judge = wants_more
         self._backlog = drafter.backlog(rows)
-        drafter.propose(rows, draft)
+        self._run(drafter, rows, draft)
         if draft.length != judged[-1] or not draft.length:
             self._clock.lap()
         if draft.length:
@@ -108,11 +160,11 @@ class TunedPlanner(Planner):
             self._known.acceptance[drafter.name].observe(chances[:1, 0], np.zeros(1))  # no guess is a miss
         self._steps = max(draft.length, 1)
         # A probe is scored whole, as it must also show whether a wider pass has become cheaper.
-        if self._may_discard and not self._is_probe and judged[-1]:
+        if self._may_discard and not probe and judged[-1]:
             draft.cut(self._best_cut(drafter, chances, draft))
 
     def _best_cut(self, drafter: Guarded, chances: np.ndarray, draft: Draft) -> int:
-        """How many of the drafted columns pay for their place in the target's pass."""
+        """How many of the drafted columns pay for widening the target's pass."""
         gains = self._gains(chances, draft)
         _, width_prices = self._prices(draft)
         values = worth.by_length(gains, 0.0, width_prices)
@@ -122,18 +174,25 @@ class TunedPlanner(Planner):
 
     def _repays(self, drafter: Guarded, chances: np.ndarray, rows: Rows, draft: Draft) -> bool:
         """Whether the tokens still to come can repay the time that `drafter` needs to catch up on the text."""
-        known = self._known
         pass_seconds = self._pass_seconds(draft)
-        seconds, columns = self._prompt_pass
-        prior = _READING_PRIOR * (seconds - pass_seconds[0]) / columns
-        reading = drafter.backlog(rows) * known.backlog_seconds.get(drafter.name, prior)
+        reading = drafter.backlog(rows) * self._reading_rate(drafter)
         if reading <= pass_seconds[0]:
             return True
+        step = step_seconds(self._known.steps[drafter.name])
+        return reading <= self._to_come(rows) * worth.seconds_saved(self._gains(chances, draft), step, pass_seconds)
+
+    def _to_come(self, rows: Rows) -> int:
         to_come = rows.max_length - rows.length
-        if rows.may_end_early:
-            to_come = min(to_come, _USUAL_REPLY + rows.length - (self._prompt_length or 0))
-        saved = worth.seconds_saved(self._gains(chances, draft), step_seconds(known.steps[drafter.name]), pass_seconds)
-        return reading <= to_come * max(saved, _READING_GAMBLE * pass_seconds[0])
+        so_far = rows.length - (self._prompt_length or 0)
+        return min(to_come, _USUAL_REPLY + so_far) if rows.may_end_early else to_come
+
+    def _reading_rate(self, drafter: Guarded) -> float:
+        """Seconds for each token of backlog."""
+        return self._known.backlog_seconds.get(drafter.name, self._reading_prior())
+
+    def _reading_prior(self) -> float:
+        seconds, columns = self._prompt_pass
+        return _READING_PRIOR * max(seconds - self._known.scoring.seconds()[0], 0.0) / columns
 
     def _worth(self, drafter: Guarded, chances: np.ndarray, draft: Draft) -> np.ndarray:
         rate, width_prices = self._prices(draft)
@@ -168,29 +227,50 @@ class TunedPlanner(Planner):
             return
         start = scored.start + 1  # the pass began with the last committed token
         texts = [text[start:] for text in rows.texts]
-        for drafter, (tokens, confidence, is_open) in self._guesses.items():
-            known.note_guesses(drafter.name, tokens.numpy(), confidence.numpy(), is_open, texts)
+        for drafter, (tokens, confidence, needs_guess) in self._guesses.items():
+            known.note_guesses(drafter.name, tokens.numpy(), confidence.numpy(), needs_guess, texts)
         drafting = self._learn_steps(self._drafter, steps, self._steps) if self._drafter and self._steps else 0.0
         self._passes[width] += 1
         if not self._buckets or self._passes[width] > _PASSES_TO_RECORD:
-            known.note_round(width, rows.length - start, scoring, drafting, is_probe=self._is_probe)
+            known.scoring.observe(width, scoring)
+            self._settle(width, rows.length - start, (scoring + drafting) / known.scoring.seconds()[0])
         if width > 1:
             known.note_gain(rows.length - start - 1, self._forecast)
         self._previous = self._drafter
         self._forget_round()
 
-    def _learn_steps(self, drafter: Guarded, laps: list[float], length: int) -> float:
-        """Returns the seconds that count against this round, which those for a long backlog do not."""
+    def _settle(self, width: int, committed: int, passes: float) -> None:
+        """A round took as long as that many plain `passes`. A probe is charged its loss, and other rounds earn."""
         known = self._known
-        # A drafter that fills its draft at once has one lap for all its columns.
-        steps = laps if len(laps) >= length else [sum(laps) / length] * length
-        if drafter is not self._previous:
+        if self._drafter and self._probe:
+            passes = min(passes, PAUSE * self._probe.passes)  # one stall must not put off the next probe for good
+            known.credit[self._drafter.name] -= passes - 1 + (1 + self._probe.forgone - committed) / known.pass_price
+            return
+        known.note_speed(width, committed, passes)
+        for drafter in self._drafters:
+            known.credit[drafter.name] += self._share(drafter) * min(passes, PAUSE * width)
+
+    def _learn_steps(self, drafter: Guarded, laps: list[float], length: int) -> float:
+        """Returns the seconds that count against this round. Catching up counts only against a probe."""
+        known = self._known
+        is_first = not known.steps[drafter.name]  # its very first lap also loads kernels and copies weights
+        if drafter is self._previous:
+            # A drafter that fills its draft at once has one lap for all its columns.
+            steps = laps if len(laps) >= length else [sum(laps) / length] * length
+        else:
             steps = laps[1:]
-        has_caught_up = drafter is not self._previous and self._backlog >= _TELLING_BACKLOG
-        if has_caught_up and known.steps[drafter.name]:  # its very first lap also loads kernels and copies weights
-            known.backlog_seconds[drafter.name] = laps[0] / self._backlog
-        known.steps[drafter.name] = latest_steps(known.steps[drafter.name], steps)
-        return sum(steps if has_caught_up else laps)
+            self._learn_reading(drafter, laps[0], is_first=is_first)
+        known.steps[drafter.name] = (known.steps[drafter.name] + steps)[-_STEPS_KEPT:]
+        has_read_much = drafter is not self._previous and self._backlog >= _TELLING_BACKLOG
+        return sum(steps if is_first or (has_read_much and not self._probe) else laps)
+
+    def _learn_reading(self, drafter: Guarded, seconds: float, *, is_first: bool) -> None:
+        """A first lap, or one with little to read, holds other costs too. So it can only lower the estimate."""
+        if not self._backlog:
+            return
+        rate = seconds / self._backlog
+        if rate < self._reading_rate(drafter) or (self._backlog >= _TELLING_BACKLOG and not is_first):
+            self._known.backlog_seconds[drafter.name] = rate
 
 
 def _guesses_in(draft: Draft) -> tuple[Tensor, Tensor, np.ndarray]:

@@ -8,9 +8,9 @@ Arrays "by length" have an entry for each draft length from 0.
 import numpy as np
 
 
-def reach(chances: np.ndarray, is_open: np.ndarray, *, rows_run_ahead: bool) -> np.ndarray:
+def reach(chances: np.ndarray, needs_guess: np.ndarray, *, rows_run_ahead: bool) -> np.ndarray:
     """For each column, the chance that the whole batch gets past it, from each row's `chances`, [batch, room]."""
-    by_row = np.where(is_open, chances, 1.0).cumprod(1)
+    by_row = np.where(needs_guess, chances, 1.0).cumprod(1)
     return by_row.min(0) if rows_run_ahead else by_row.prod(0)
 
 

@@ -11,7 +11,6 @@ import hf_specsample
 from hf_specsample.drafters.base import Drafter
 from hf_specsample.drafters.guarded import Guarded
 from hf_specsample.drafters.rows import Rows
-from hf_specsample.models.base import Scored
 from hf_specsample.planning.clock import Clock
 from hf_specsample.planning.experience import Experience
 from hf_specsample.planning.planner import bucket_lengths
@@ -27,9 +26,14 @@ RIGHT, WRONG = 1, 2
 class Scripted(Drafter):
     """`chance(random)` is a token's confidence and its chance of being right."""
 
-    def __init__(self, name, chance, time, step=0.0, at_once=False):
+    def __init__(self, name, chance, time, step=0.0, at_once=False, seed=0):
         self.name, self.is_free, self.at_once = name, not step, at_once
-        self.chance, self.time, self.step, self.random = chance, time, step, np.random.default_rng(0)
+        self.chance, self.time, self.step, self.random = (
+            chance,
+            time,
+            step,
+            np.random.default_rng(seed),
+        )
 
     def propose(self, rows, draft):
         draft.author = self.name
@@ -47,13 +51,30 @@ class Scripted(Drafter):
         draft.add(torch.from_numpy(tokens)[None], torch.from_numpy(confidence)[None])
 
 
+def scored(start, end):
+    return SimpleNamespace(start=start, end=end)
+
+
+def play_round(planner, rows, time, scoring, room=LONGEST):
+    """The target always writes `RIGHT`."""
+    draft = planner.draft(rows, room)
+    time.spend(scoring(draft.length + 1))
+    (drafted,) = draft.tokens.tolist()
+    rows.count_round(draft)
+    rows.decide(0, [RIGHT] * ([*drafted, WRONG].index(WRONG) + 1), drafted, 0)
+    while rows.has_column():
+        rows.commit()
+    planner.observe(rows, scored(draft.start - 1, draft.ids.shape[1]))
+    return draft
+
+
 def started(drafters, time, experience, buckets=()):
     """A planner and its rows, after the pass over a prompt."""
     stats = hf_specsample.SpeculativeStats()
     rows, guarded = Rows(torch.tensor([[RIGHT, RIGHT]]), stats), [Guarded(one, pytest.fail) for one in drafters]
     options = dict(experience=experience or Experience(), may_discard=True, rows_run_ahead=True)
     planner = TunedPlanner(guarded, Clock(torch.device("cpu"), time), stats, buckets, **options)
-    planner.observe(rows, Scored(0, 1, None))
+    planner.observe(rows, scored(0, 1))
     return planner, rows
 
 
@@ -69,14 +90,7 @@ def simulate(chance, step, scoring, *, experience=None, rounds=1500, copy_chance
     drafters += [] if copy_chance is None else [Scripted("lookup", lambda _: (0.6, copy_chance), time)]
     planner, rows = started(drafters, time, experience, buckets)
     for _ in range(rounds):
-        draft = planner.draft(rows, LONGEST)
-        time.spend(scoring(draft.length + 1))
-        (drafted,) = draft.tokens.tolist()
-        rows.count_round(draft)
-        rows.decide(0, [RIGHT] * ([*drafted, WRONG].index(WRONG) + 1), drafted, 0)
-        while rows.has_column():
-            rows.commit()
-        planner.observe(rows, Scored(draft.start - 1, draft.ids.shape[1], None))
+        draft = play_round(planner, rows, time, scoring)
         reports.append(SimpleNamespace(source=getattr(draft, "author", None), length=draft.length))
     return (rows.length - 2) / time(), reports
 
@@ -159,7 +173,7 @@ def test_a_known_pair_drafts_from_its_first_round():
 
 
 @pytest.mark.parametrize(("copy_chance", "expected"), [(0.2, "model"), (0.8, "lookup")])
-def test_lookup_takes_the_models_place_when_it_pays_more(copy_chance, expected):
+def test_lookup_replaces_the_model_when_it_pays_more(copy_chance, expected):
     _, reports = simulate(lambda _: (0.5, 0.7), 0.1, steep_after_six, copy_chance=copy_chance, rounds=400)
     assert [report.source for report in reports].count(expected) > 300
 
@@ -179,7 +193,7 @@ def test_it_starts_again_when_wide_passes_get_cheaper():
 )
 def test_a_copy_is_tried_in_part_while_a_wide_pass_may_be_wasted(first_confidence, scoring, whole):
     experience = Experience()
-    for width in [*range(1, LONGEST + 2)] * 10:
+    for width in [*range(1, LONGEST + 2)] * 9:
         experience.scoring.observe(width, scoring(width))
     experience.acceptance["lookup"].observe(np.full(500, 0.99), np.full(500, True))
     time, confidence = Time(), iter([first_confidence] + [0.99] * (LONGEST - 1))
@@ -191,12 +205,10 @@ def test_a_copy_is_tried_in_part_while_a_wide_pass_may_be_wasted(first_confidenc
     ("prompt", "new_tokens", "reads"), [(400, 8, False), (400, 80, True), (6, 8, True)], ids=["long", "repaid", "short"]
 )
 def test_a_draft_reads_a_long_prompt_only_if_the_tokens_to_come_repay_it(prompt, new_tokens, reads):
-    (target, draft), passes = toys.pair(noise=0), []
-    draft.register_forward_hook(lambda *_: passes.append(1))
+    target, draft = toys.pair(noise=0)
     kwargs = dict(config=dict(lookup=False), gains=False, seeds=[0], max_new_tokens=new_tokens, **GREEDY)
     with priced():
-        assert_same(target, draft, **kwargs, **toys.prompts(prompt))
-    assert bool(passes) == reads
+        assert bool(assert_same(target, draft, **kwargs, **toys.prompts(prompt)).drafted) == reads
 
 
 def test_the_default_call_in_bfloat16_drafts_no_further_than_its_end():
