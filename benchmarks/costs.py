@@ -11,7 +11,6 @@ import argparse
 import contextlib
 import random
 import resource
-import time
 from collections import defaultdict
 from statistics import mean, median
 from unittest import mock
@@ -26,17 +25,13 @@ from hf_specsample.kernels.swap import fast_kernels
 from hf_specsample.prompts import Example
 from hf_specsample.text.tables import markdown
 
+from .timer import seconds, timed
+
 QUESTION = "Explain in a few sentences how a refrigerator keeps food cold."
 WIDTHS = (1, 2, 5, 8, 12, 16, 24)
 CONTEXTS = (100, 1000, 3000)  # tokens in the cache
 PROMPTS = ((1, 64), (1, 512), (4, 64))  # rows and tokens
 REPEATS = 5
-
-
-def seconds(function, *args, **kwargs):
-    began = time.perf_counter()
-    function(*args, **kwargs)
-    return time.perf_counter() - began
 
 
 def repeated(ids, rows, tokens):
@@ -103,9 +98,8 @@ def passes(target, draft, ids):
 
 
 def run_timed(times, function, *args, **kwargs):
-    began = time.perf_counter()
-    result = function(*args, **kwargs)
-    times.append(time.perf_counter() - began)
+    result, taken = timed(function, *args, **kwargs)
+    times.append(taken)
     return result
 
 

@@ -76,7 +76,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
     setup = {name: value for name, value in vars(args).items() if name != "json"}
     report = build_report(results, setup | dict(device=device, dtype=str(dtype), shapes=shapes, acceptance="scripted"))
-    del report["drafts"]  # a scripted draft earns no verdict
+    del report["drafts"], report["winner"]  # a scripted draft earns no verdict
     print(_table(report["modes"]), "", *report["notes"], *report["environment"]["gpus"][:1], sep="\n")
     if args.json:
         files.save_json(args.json, report)

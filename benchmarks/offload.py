@@ -4,7 +4,6 @@ python benchmarks/offload.py --prompts spec_bench.jsonl humaneval.jsonl --ids 81
 """
 
 import argparse
-import itertools
 import logging
 import statistics
 import threading
@@ -18,7 +17,7 @@ import transformers as tf
 import hf_specsample
 from hf_specsample.bench import workload
 from hf_specsample.bench.modes import Mode
-from hf_specsample.bench.timing import time_call
+from hf_specsample.bench.timing import take_turns, time_call
 from hf_specsample.prompts import Example
 from hf_specsample.prompts.json_files import json_records
 from hf_specsample.prompts.records import to_example
@@ -126,14 +125,17 @@ def main(argv=None):
     print(f"torch {torch.__version__}, transformers {tf.__version__}, {torch.get_num_threads()} threads")
 
     modes = {way: mode_of(way, draft) for way in args.run}
-    for mode in modes.values():
-        measure(mode, target, tokenizer.encode("The first time that"), WARM_UP_TOKENS)
+    keys, jobs = list(prompts), [(example.encode(tokenizer), args.tokens) for example in prompts.values()]
+    warm_up = tokenizer.encode("The first time that"), WARM_UP_TOKENS
     speeds = {way: defaultdict(list) for way in modes}
     peaks = dict.fromkeys(modes, 0)
-    for (key, example), repeat in itertools.product(prompts.items(), range(args.repeats)):
-        for place in range(len(args.run)):
-            way = args.run[(repeat + place) % len(args.run)]  # each repeat starts with another, against drift
-            run, peak = measure(modes[way], target, example.encode(tokenizer), args.tokens)
+
+    def measure_way(way, job):
+        return measure(modes[way], target, *job)
+
+    for trial in take_turns(measure_way, list(modes), jobs, repeats=args.repeats, warm_up=warm_up):
+        key = keys[trial.job]
+        for way, (run, peak) in trial.runs.items():
             if not run.decode_tokens:
                 raise SystemExit("A reply ended in its first round, which leaves nothing to time.")
             speeds[way][key].append(run.tokens_per_second)

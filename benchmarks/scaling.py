@@ -15,7 +15,7 @@ import transformers as tf
 
 import hf_specsample
 from hf_specsample.bench.modes import Guesser, Mode, plan
-from hf_specsample.bench.timing import time_call
+from hf_specsample.bench.timing import take_turns, time_call
 from hf_specsample.config import RULES
 
 from .memory import PeakBytes, live_tensor_bytes
@@ -42,12 +42,11 @@ def time_per_token(short: int = 200, long: int = 2000, repeats: int = 3) -> Iter
     def seconds(mode: Mode, tokens: int) -> float:
         return 1 / time_call(target, mode, inputs | dict(max_new_tokens=tokens), seed=0).tokens_per_second
 
-    for mode in modes:
-        seconds(mode, short)
-    heats = [{(mode, n): seconds(mode, n) for n in (short, long) for mode in modes} for _ in range(repeats)]
+    trials = list(take_turns(seconds, modes, [short, long], repeats=repeats, warm_up=short))
     plain, *ours = modes
     for mode in ours:
-        before, after = (median(heat[mode, n] / heat[plain, n] for heat in heats) for n in (short, long))
+        ratios = [trial.runs[mode] / trial.runs[plain] for trial in trials]
+        before, after = median(ratios[::2]), median(ratios[1::2])
         yield Finding(
             after / before <= TIME_RATIO,
             f"{mode.name}: a token takes {before:.2f} of plain's time over {short} tokens and {after:.2f} over {long}: "

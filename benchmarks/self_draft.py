@@ -6,7 +6,6 @@ python -m benchmarks.self_draft --max-memory 1.5GB
 
 import argparse
 import statistics
-import time
 
 import torch
 import transformers as tf
@@ -14,14 +13,15 @@ import transformers as tf
 import hf_specsample
 from hf_specsample.bench import workload
 from hf_specsample.bench.builtin import EXAMPLES
-from hf_specsample.bench.modes import Mode
-from hf_specsample.bench.timing import time_call
+from hf_specsample.bench.modes import OFF, Mode
+from hf_specsample.bench.timing import take_turns, time_call
 from hf_specsample.self_draft import obstacles
 from hf_specsample.self_draft.layers import layers_of
 from hf_specsample.self_draft.rounding import rounded_model
 from hf_specsample.text.tables import markdown
 
-UNDRAFTED = Mode("off", arguments={"speculative_config": {"draft_length": 0}})
+from .timer import seconds
+
 SELF = Mode("auto", "self", arguments={"speculative_config": {"draft": "self"}})
 AGREEMENT_LENGTH = 6
 WARM_UP_TOKENS = 16
@@ -58,11 +58,9 @@ def report_copy(target):
     layers = layers_of(target)
     if reason := obstacles.in_model(target, layers) or obstacles.in_placement(target, layers):
         raise SystemExit(reason)
-    began = time.perf_counter()
-    rounded_model(target, layers)
-    seconds, size = time.perf_counter() - began, obstacles.size_of(layers)
+    taken, size = seconds(rounded_model, target, layers), obstacles.size_of(layers)
     share = size / (2 * target.num_parameters())
-    print(f"The copy: {size / 1e6:.0f} MB, {share:.3f} of the weights at 16 bits, made in {seconds:.1f} s", flush=True)
+    print(f"The copy: {size / 1e6:.0f} MB, {share:.3f} of the weights at 16 bits, made in {taken:.1f} s", flush=True)
 
 
 def report_agreement(target, prompts, tokens):
@@ -74,12 +72,14 @@ def report_agreement(target, prompts, tokens):
 
 
 def report_speed(undrafted_target, target, prompts, tokens):
-    ways = [(undrafted_target, UNDRAFTED), (target, SELF)]
-    for model, mode in ways:
-        time_call(model, mode, inputs_of(model, next(iter(prompts.values())), WARM_UP_TOKENS), seed=0)
-    rows = {}
-    for name, prompt in prompts.items():
-        slow, fast = (time_call(model, mode, inputs_of(model, prompt, tokens), seed=0) for model, mode in ways)
+    def measure(mode, job):
+        model = undrafted_target if mode == OFF else target
+        return time_call(model, mode, inputs_of(model, *job), seed=0)
+
+    jobs, rows = [(prompt, tokens) for prompt in prompts.values()], {}
+    trials = take_turns(measure, [OFF, SELF], jobs, warm_up=(jobs[0][0], WARM_UP_TOKENS))
+    for name, trial in zip(prompts, trials, strict=True):
+        slow, fast = trial.runs[OFF], trial.runs[SELF]
         if fast.stats.fallback:
             raise SystemExit(fast.stats.fallback)
         speeds = [slow.tokens_per_second, fast.tokens_per_second]

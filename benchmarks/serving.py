@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from statistics import geometric_mean, median
 
@@ -13,8 +12,11 @@ import openai
 import hf_specsample
 from hf_specsample.bench import builtin, workload
 from hf_specsample.bench.stopwatch import Stopwatch
+from hf_specsample.bench.timing import take_turns
 from hf_specsample.cli import values
 from hf_specsample.text.tables import aligned
+
+from .timer import timed
 
 PROMPTS = 4
 
@@ -41,22 +43,18 @@ def main() -> None:
             chunks = client.chat.completions.create(model=args.target, messages=messages, **settings)
             return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
 
-        ways = [in_python, served]
-        for way in ways:
-            way(builtin.EXAMPLES[-1].messages)
-        rows, ratios = [["prompt", "Python, s", "server, s", "server / Python", "same text"]], []
-        for example in workload.select(builtin.EXAMPLES, PROMPTS):
-            seconds, texts = {way: [] for way in ways}, set()
-            for _ in range(args.repeats):
-                ways.reverse()
-                for way in ways:
-                    began = time.perf_counter()
-                    texts.add(way(example.messages))
-                    seconds[way].append(time.perf_counter() - began)
-            direct, through = median(seconds[in_python]), median(seconds[served])
-            ratios.append(through / direct)
-            figures = (f"{figure:.2f}" for figure in (direct, through, ratios[-1]))
-            rows.append([example.category, *figures, "yes" if len(texts) == 1 else "no"])
+        ways, examples = [in_python, served], workload.select(builtin.EXAMPLES, PROMPTS)
+        chats = [example.messages for example in examples]
+        trials = list(take_turns(timed, ways, chats, repeats=args.repeats, warm_up=builtin.EXAMPLES[-1].messages))
+
+    rows, ratios = [["prompt", "Python, s", "server, s", "server / Python", "same text"]], []
+    for index, example in enumerate(examples):
+        repeats = [trial.runs for trial in trials if trial.job == index]
+        direct, through = (median(runs[way][1] for runs in repeats) for way in ways)
+        texts = {text for runs in repeats for text, _ in runs.values()}
+        ratios.append(through / direct)
+        figures = (f"{figure:.2f}" for figure in (direct, through, ratios[-1]))
+        rows.append([example.category, *figures, "yes" if len(texts) == 1 else "no"])
     print(aligned([*rows, ["mean", "", "", f"{geometric_mean(ratios):.2f}", ""]]))
 
 

@@ -15,7 +15,7 @@ import transformers as tf
 
 from hf_specsample.bench import workload
 from hf_specsample.bench.modes import Mode
-from hf_specsample.bench.timing import time_call
+from hf_specsample.bench.timing import take_turns, time_call
 from hf_specsample.cli import values
 from hf_specsample.prompts import Example
 from hf_specsample.text.escaping import one_line
@@ -68,23 +68,25 @@ class Contest:
 def measure(contest: Contest, batches: dict[str, list[list[int]]], args: argparse.Namespace) -> Timings:
     # Rows of several lengths, as the first call with padding pays for a self-check of its own.
     warm_up = [WARM_UP.encode(contest.tokenizer)[row % 2 :] for row in range(args.batch_size)]
-    for way in args.ways:
-        if way not in ENGINES:
-            contest.time(way, warm_up, WARM_UP_TOKENS)
-    timings: Timings = {way: {} for way in args.ways}
-    order = list(args.ways)
-    for label, rows in batches.items():
-        runs: dict[str, list[Timing]] = {way: [] for way in order}
-        for _ in range(args.repeats):
-            for way in order:
-                runs[way].append(timing := contest.time(way, rows, args.tokens))
-                size = " + ".join(str(len(row)) for row in rows)
-                figures = f"first token after {timing.first:.2f} s, then {timing.speed:.2f} a second"
-                print(one_line(f"{label} ({size} tokens), {way}: {figures}"), flush=True)
-            order.append(order.pop(0))  # against drift
-        for way, repeats in runs.items():
-            timings[way][label] = Timing(*map(median, zip(*repeats, strict=True)))
-    return timings
+    labels, jobs = list(batches), [(rows, args.tokens) for rows in batches.values()]
+
+    def time(way: str, job: tuple[list[list[int]], int]) -> Timing | None:
+        starts_afresh = way in ENGINES and job[0] is warm_up  # each of its calls is a new process
+        return None if starts_afresh else contest.time(way, *job)
+
+    runs: dict[str, dict[str, list[Timing]]] = {way: {label: [] for label in labels} for way in args.ways}
+    for trial in take_turns(time, args.ways, jobs, repeats=args.repeats, warm_up=(warm_up, WARM_UP_TOKENS)):
+        label = labels[trial.job]
+        size = " + ".join(str(len(row)) for row in batches[label])
+        for way, timing in trial.runs.items():
+            runs[way][label].append(timing)
+            figures = f"first token after {timing.first:.2f} s, then {timing.speed:.2f} a second"
+            print(one_line(f"{label} ({size} tokens), {way}: {figures}"), flush=True)
+    return {way: {label: _median(repeats) for label, repeats in own.items()} for way, own in runs.items()}
+
+
+def _median(repeats: list[Timing]) -> Timing:
+    return Timing(*map(median, zip(*repeats, strict=True)))
 
 
 def report(timings: Timings, tokens: int, rows: int) -> str:

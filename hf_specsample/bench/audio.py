@@ -15,7 +15,7 @@ _SUFFIXES = {".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff"}
 
 
 def find_files(names: Sequence[str]) -> list[Path]:
-    """A folder stands for the audio files in it."""
+    """A folder means the audio files in it."""
     files: list[Path] = []
     for path in (Path(name).expanduser() for name in names):
         if not path.exists():

@@ -13,6 +13,7 @@ from ..plugin.entry import generate
 
 KINDS = ("plain", "assisted", "off", "lookup", "auto")
 STOCK_LOOKUP_LENGTH = 10  # stock lookup has no default; this is the length in transformers' own example
+_CALL = "hf_specsample.generate(model, **inputs, {})"
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,27 @@ class Guesser:
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)
     own_draft: str | None = None  # "self" or "mtp", which are options and not arguments
+    source: str | None = None  # the Hub name or folder of a model
 
-    def ours(self, **config: Any) -> dict[str, Any]:
+    def mode(self, kind: str, length: int | None = None) -> "Mode":
+        options: dict[str, Any] = {} if length is None else {"draft_length": length}
+        if length is not None and self == LOOKUP:
+            options["lookup"] = True
         named = {} if self.own_draft is None else {"draft": self.own_draft}
-        return self.arguments | {"speculative_config": config | named}
+        return Mode(
+            kind, self.name, length, self.arguments | {"speculative_config": options | named}, self._code(options)
+        )
+
+    def _code(self, options: dict[str, Any]) -> str:
+        if name := self.own_draft or self.source:
+            options = {"draft": name} | options
+        arguments = [f"speculative_config={options!r}"]
+        if "assistant_early_exit" in self.arguments:
+            arguments.append(f"assistant_early_exit={self.arguments['assistant_early_exit']}")
+        if "assistant_tokenizer" in self.arguments:
+            loading = f"transformers.AutoTokenizer.from_pretrained({self.source!r})"
+            arguments += ["tokenizer=tokenizer", f"assistant_tokenizer={loading}"]
+        return _CALL.format(", ".join(arguments))
 
 
 LOOKUP = Guesser("lookup")
@@ -37,6 +55,7 @@ class Mode:
     draft: str | None = None
     length: int | None = None
     arguments: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    code: str = field(default="model.generate(**inputs)", compare=False, repr=False)  # the line for a user to paste
 
     @property
     def name(self) -> str:
@@ -63,7 +82,11 @@ class Mode:
             config.num_hidden_layers = layers
 
 
-OFF = Mode("off", arguments={"speculative_config": {"draft_length": 0}})
+def _without_a_draft(kind: str, **options: Any) -> Mode:
+    return Mode(kind, arguments={"speculative_config": options}, code=_CALL.format(f"speculative_config={options!r}"))
+
+
+OFF = _without_a_draft("off", draft_length=0)
 
 
 def plan(drafts: Sequence[Guesser], kinds: Collection[str], lengths: Sequence[int], *, do_sample: bool) -> list[Mode]:
@@ -71,14 +94,13 @@ def plan(drafts: Sequence[Guesser], kinds: Collection[str], lengths: Sequence[in
     drafts = drafts or [LOOKUP]
     modes = [Mode("plain"), OFF] if "plain" in kinds else [OFF]
     if "lookup" in kinds and not (LOOKUP in drafts and "auto" in kinds):  # that would be the same mode twice
-        modes.append(Mode("lookup", arguments={"speculative_config": {"lookup": True}}))
+        modes.append(_without_a_draft("lookup", lookup=True))
     for draft in drafts:
         if "assisted" in kinds and (stock := _stock_arguments(draft, do_sample)) is not None:
             modes.append(Mode("assisted", draft.name, arguments=stock))
         if "auto" in kinds:
-            modes.append(Mode("auto", draft.name, arguments=draft.ours()))
-        for length in sorted(set(lengths)):
-            modes.append(Mode("fixed", draft.name, length, draft.ours(draft_length=length, lookup=draft == LOOKUP)))
+            modes.append(draft.mode("auto"))
+        modes += [draft.mode("fixed", length) for length in sorted(set(lengths))]
     return modes
 
 

@@ -78,5 +78,5 @@ def _percent_accepted(mode: Row) -> float:
 
 
 def _literal(name: str) -> str:
-    """matplotlib reads what stands between dollar signs as a formula."""
+    """matplotlib reads what is between dollar signs as a formula."""
     return one_line(name).replace("$", r"\$")

@@ -9,8 +9,8 @@ import torch
 import transformers as tf
 
 from .modes import Mode
-from .runner import Heat, Results
-from .timing import Run
+from .runner import Results
+from .timing import Run, Trial
 from .verdict import judge
 
 FORMAT_VERSION = 1  # raise it when a field goes or changes its meaning
@@ -18,51 +18,52 @@ FORMAT_VERSION = 1  # raise it when a field goes or changes its meaning
 
 def build_report(results: Results, setup: dict[str, Any]) -> dict[str, Any]:
     """`setup` describes the models and settings, and is passed through."""
-    heats, notes = _timed_heats(results)
-    modes = [_summary(mode, heats, results) for mode in results.modes]
+    trials, notes = _timed_trials(results)
+    modes = [_summary(mode, trials, results) for mode in results.modes]
     speeds = {row["kind"]: row["tokens_per_second"] for row in modes}
     for row in modes:
         row["over_plain"] = row["tokens_per_second"] / speeds["plain"] if "plain" in speeds else None
         # A stock mode lacks our kernels, so its ratio to "off" would mix the two gains.
         row["over_off"] = None if row["stock"] else row["tokens_per_second"] / speeds["off"]
     kernel_gain = speeds["off"] / speeds["plain"] if "plain" in speeds else None
-    drafts = dict.fromkeys(row["draft"] for row in modes if row["draft"] is not None and not row["stock"])
+    drafts, winner = judge(results.modes, trials, kernel_gain)
     return {
         "version": FORMAT_VERSION,
         "setup": setup,
         "environment": _environment(),
         "kernel_gain": kernel_gain,
         "modes": modes,
-        "drafts": [judge(draft, modes, kernel_gain) for draft in drafts],
+        "drafts": drafts,
+        "winner": {"mode": winner.name, "code": winner.code},
         "notes": [*results.notes, *notes, *_fallbacks(results)],
         "runs": [
             _raw(repeat, results.batches[batch].label, mode, runs[mode])
-            for repeat, batch, runs in results.heats
+            for repeat, batch, runs in results.trials
             for mode in results.modes
         ],
     }
 
 
-def _timed_heats(results: Results) -> tuple[list[Heat], list[str]]:
+def _timed_trials(results: Results) -> tuple[list[Trial], list[str]]:
     """All modes are averaged over the same batches, so one that any mode could not time is left out."""
     untimed = set()
-    for _, batch, runs in results.heats:
+    for _, batch, runs in results.trials:
         if not all(runs[mode].decode_tokens for mode in results.modes):
             untimed.add(batch)
-    heats = [heat for heat in results.heats if heat.batch not in untimed]
-    if not heats:
+    trials = [trial for trial in results.trials if trial.job not in untimed]
+    if not trials:
         raise ValueError("every answer ended in its first round, so there was no decoding to time")
     labels = [results.batches[batch].label for batch in sorted(untimed)]
-    return heats, [f"'{label}' is left out: an answer ended in its first round" for label in labels]
+    return trials, [f"'{label}' is left out: an answer ended in its first round" for label in labels]
 
 
-def _summary(mode: Mode, heats: list[Heat], results: Results) -> dict[str, Any]:
-    runs = [heat.runs[mode] for heat in heats]
+def _summary(mode: Mode, trials: list[Trial], results: Results) -> dict[str, Any]:
+    runs = [trial.runs[mode] for trial in trials]
     by_batch: dict[str, list[Run]] = {}
     by_repeat: dict[int, list[float]] = {}
-    for heat, run in zip(heats, runs, strict=True):
-        by_batch.setdefault(results.batches[heat.batch].label, []).append(run)
-        by_repeat.setdefault(heat.repeat, []).append(run.tokens_per_second)
+    for trial, run in zip(trials, runs, strict=True):
+        by_batch.setdefault(results.batches[trial.job].label, []).append(run)
+        by_repeat.setdefault(trial.repeat, []).append(run.tokens_per_second)
     speeds = {label: median(run.tokens_per_second for run in own) for label, own in by_batch.items()}
     waits = [median(run.first_token_seconds for run in own) for own in by_batch.values()]
     whole = [geometric_mean(values) for values in by_repeat.values() if len(values) == len(by_batch)]
@@ -90,7 +91,7 @@ def _summary(mode: Mode, heats: list[Heat], results: Results) -> dict[str, Any]:
 
 def _fallbacks(results: Results) -> list[str]:
     names: dict[str, dict[str, None]] = {}
-    for _, _, runs in results.heats:
+    for _, _, runs in results.trials:
         for mode, run in runs.items():
             if run.stats and run.stats.fallback:
                 names.setdefault(run.stats.fallback, {})[mode.name] = None

@@ -53,14 +53,14 @@ def _by_batch(modes: list[dict[str, Any]]) -> str:
 
 
 def _remarks(report: dict[str, Any]) -> str:
-    places: dict[str, list[str]] = {}
+    modes_by_remark: dict[str, list[str]] = {}
     for mode in report["modes"]:
         for entry in mode["differences"]:
             row = f", row {entry['row'] + 1}" if entry["row"] else ""
             token = f"token {entry['position'] + 1} ({_closeness(entry)})"
-            place = f"'{entry['batch']}'{row} first differs from plain at {token}"
-            places.setdefault(place, []).append(mode["name"])
-    differences = [f"{place} in {', '.join(names)}" for place, names in places.items()]
+            remark = f"'{entry['batch']}'{row} first differs from plain at {token}"
+            modes_by_remark.setdefault(remark, []).append(mode["name"])
+    differences = [f"{remark} in {', '.join(names)}" for remark, names in modes_by_remark.items()]
     return "\n".join(map(one_line, [*differences, *report["notes"]]))
 
 
@@ -82,4 +82,6 @@ def _conclusions(report: dict[str, Any]) -> str:
     lines += [draft["verdict"] for draft in report["drafts"]]
     if not report["drafts"] and report["kernel_gain"] is not None:
         lines.append(f"The kernels alone give {report['kernel_gain']:.2f}x plain generate.")
+    if winner := report.get("winner"):  # stored reports may have none
+        lines += [f"Winner: {winner['mode']}. To use it:", winner["code"]]
     return "\n".join(map(one_line, lines))

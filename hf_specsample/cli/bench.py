@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> None:
     try:
         benchmark.run(args.repeats, announce=_announce)
     except (Exception, KeyboardInterrupt):
-        if finished := len(benchmark.results.heats):
+        if finished := len(benchmark.results.trials):
             benchmark.results.notes.append(f"stopped early, after {finished} of {args.repeats * len(batches)} batches")
             _publish(benchmark.results, setup, args)
         raise
@@ -117,7 +117,7 @@ def _drafts(args: argparse.Namespace, models: Models) -> list[Guesser]:
     def guesser(name: str, draft: LoadedDraft | None = None, early_exit: int | None = None) -> Guesser:
         arguments = options.drafting_kwargs(SpeculativeConfig(), models.tokenizer, draft, early_exit)
         own_draft = arguments.pop("speculative_config").draft
-        return Guesser(name, arguments, own_draft)
+        return Guesser(name, arguments, own_draft, None if draft is None else draft.name)
 
     unique = list({(draft.name, draft.model is None): draft for draft in models.drafts}.values())
     drafts = list(map(guesser, _short_names(unique), unique))

@@ -3,16 +3,13 @@
 import queue
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-import transformers as tf
-from torch import Tensor
-
+from ..bench.modes import Mode
 from ..bench.stopwatch import Stopwatch
-from ..plugin.entry import generate
+from ..bench.timing import take_turns, time_call
 from ..stats import Origin, SpeculativeStats
 
 
@@ -43,49 +40,39 @@ class Runs:
 
 def compare(target: Any, draft: Any, inputs: Any, *, seed: int, **settings: Any) -> Iterator[Runs]:
     """Yields the runs each time that they have grown. Closing the iterator stops the generation."""
-    runs = Runs()
+    runs, news, abandoned = Runs(), queue.SimpleQueue[bool](), threading.Event()
     # The coupled rule, which a tuned length uses too, draws the very tokens that plain `generate` draws.
-    ways = [
-        (runs.plain, {}),
-        (runs.kernels, dict(speculative_config=dict(draft_length=0, verification="coupled"))),
-        (runs.speculative, dict(assistant_model=draft)),
-    ]
-    for run, options in ways:
-        for _ in _follow(run, target, seed, dict(inputs) | settings | options):
-            yield runs
+    ways = {
+        Mode("plain"): runs.plain,
+        Mode("off", arguments=dict(speculative_config=dict(draft_length=0, verification="coupled"))): runs.kernels,
+        Mode("auto", arguments=dict(assistant_model=draft, speculative_config={})): runs.speculative,
+    }
 
-
-def _follow(run: Run, target: Any, seed: int, arguments: dict[str, Any]) -> Iterator[None]:
-    """Generates in another thread, so that the clock never waits for the page."""
-    recorder = _Recorder(run)
-
-    def work() -> None:
-        torch.manual_seed(seed)
-        stop = tf.StoppingCriteriaList([recorder])
-        output = generate(target, **arguments, streamer=recorder, stopping_criteria=stop, return_dict_in_generate=True)
-        run.stats = getattr(output, "speculative_stats", None)
+    def measure(mode: Mode, arguments: dict[str, Any]) -> None:
+        run = ways[mode]
+        run.stats = time_call(target, mode, arguments, seed, lambda: _Recorder(run, news, abandoned)).stats
         run.done = True
 
-    with ThreadPoolExecutor(1) as pool:
-        result = pool.submit(work)
-        result.add_done_callback(lambda _: recorder.news.put(False))
+    with ThreadPoolExecutor(1) as pool:  # so that the clock never waits for the page
+        result = pool.submit(lambda: list(take_turns(measure, list(ways), [dict(inputs) | settings])))
+        result.add_done_callback(lambda _: news.put(False))
         try:
-            while recorder.news.get():
-                if recorder.news.empty():
-                    yield
+            while news.get():
+                if news.empty():
+                    yield runs
         finally:
-            recorder.abandoned.set()
+            abandoned.set()
     result.result()
-    yield
+    yield runs
 
 
 class _Recorder(Stopwatch):
-    """A streamer that fills in a run, and the criterion that ends it once nobody is watching."""
+    """A streamer that fills in a run, and ends it once nobody is watching."""
 
-    def __init__(self, run: Run) -> None:
-        self.news: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        self.abandoned = threading.Event()
+    def __init__(self, run: Run, news: queue.SimpleQueue[bool], abandoned: threading.Event) -> None:
         self._run = run
+        self._news = news
+        self._abandoned = abandoned
         self._origin: Origin | None = None
         super().__init__()
 
@@ -93,9 +80,8 @@ class _Recorder(Stopwatch):
         self._origin = origins[0]
 
     def arrived(self, tokens: list[int]) -> None:
+        if self._abandoned.is_set():
+            raise CancelledError
         self._run.tokens += [(token, self._origin) for token in tokens]
         self._run.seconds = self.seconds
-        self.news.put(True)
-
-    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
-        return torch.full((len(input_ids),), self.abandoned.is_set(), device=input_ids.device)
+        self._news.put(True)

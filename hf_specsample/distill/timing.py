@@ -7,7 +7,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from ..bench.modes import Mode
-from ..bench.timing import time_call
+from ..bench.timing import Run, take_turns, time_call
 from ..bench.workload import padded
 from .samples import Sample
 
@@ -39,15 +39,18 @@ def race(
     modes = [_mode(draft, draft_length) for draft in drafts]
     calls = [padded([list(sample.prompt)], target, padding=0) | settings for sample in samples]
     warm_up = calls[0] | {"max_new_tokens": min(settings["max_new_tokens"], _WARM_UP_TOKENS)}
-    for mode in modes:  # a first call checks the models and compiles kernels
-        time_call(target, mode, warm_up, seed=0)
+
+    def measure(way: int, job: tuple[int, dict[str, Any]]) -> Run:
+        seed, arguments = job
+        return time_call(target, modes[way], arguments, seed)
+
     speeds = [Speed() for _ in modes]
-    for seed, arguments in enumerate(tqdm(calls, "Timing the decoder")):
-        for mode, speed in zip(modes, speeds, strict=True):
-            run = time_call(target, mode, arguments, seed)
-            speed.tokens += len(run.tokens[0])
-            speed.rounds += run.rounds
-            speed.seconds += run.seconds
+    trials = take_turns(measure, range(len(modes)), list(enumerate(calls)), warm_up=(0, warm_up))
+    for trial in tqdm(trials, "Timing the decoder", total=len(calls)):
+        for way, run in trial.runs.items():
+            speeds[way].tokens += len(run.tokens[0])
+            speeds[way].rounds += run.rounds
+            speeds[way].seconds += run.seconds
     return speeds
 
 

@@ -1,11 +1,22 @@
 """A clock that only the models move, so that every time in a report can be worked out beforehand."""
 
 import time
+from dataclasses import replace
+
+
+def trusting(modes):
+    """The clock is a hook on the target, which would otherwise mean single steps."""
+
+    def trusted(mode):
+        config = mode.arguments["speculative_config"] | dict(trust_hooks=True)
+        return replace(mode, arguments=mode.arguments | dict(speculative_config=config))
+
+    return [mode if mode.stock else trusted(mode) for mode in modes]
 
 
 class FakeClock:
     def __init__(self, monkeypatch):
-        self._charges = []  # a float that a hook changes would pass for a setting, and have the model checked anew
+        self._charges = []
         monkeypatch.setattr(time, "perf_counter", lambda: self.now)
 
     @property

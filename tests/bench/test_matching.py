@@ -22,7 +22,7 @@ def test_a_first_difference_is_reported_once_with_its_logit_gap():
     target = toys.causal_lm()
     plain = target.generate(**toys.prompts(), max_new_tokens=10, output_logits=True, return_dict_in_generate=True)
     text = plain.sequences[0, 7:].tolist()
-    position = next(place for place in range(2, 10) if text[place] not in text[:place])
+    position = next(index for index in range(2, 10) if text[index] not in text[:index])
     best = plain.logits[position][0].topk(2)
     wrong = Mode("lookup", arguments={"speculative_config": {}, "suppress_tokens": [text[position]]})
 

@@ -2,7 +2,9 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,13 +12,15 @@ import hf_specsample
 from hf_specsample.bench import forecast, plot, runner, table
 from hf_specsample.bench.modes import Guesser, Mode, plan
 from hf_specsample.bench.report import build_report
-from hf_specsample.bench.runner import Benchmark, Heat, Results
-from hf_specsample.bench.timing import Run, time_call
+from hf_specsample.bench.runner import Benchmark, Results
+from hf_specsample.bench.timing import Run, Trial, take_turns, time_call
 from hf_specsample.bench.workload import Batch
+from hf_specsample.distill.timing import race
 from hf_specsample.memory import memory_of
 from tests import toys
+from tests.clocks import priced
 
-from .clock import FakeClock
+from .clock import FakeClock, trusting
 
 GREEDY = dict(max_new_tokens=13, do_sample=False)
 PLAIN, OFF = plan([], ["plain"], [], do_sample=False)
@@ -34,12 +38,21 @@ def rows(report):
     return {row["name"]: row for row in report["modes"]}
 
 
-def report_of(seconds, rounds=51):
-    """From each mode's decoding time in each repeat, for 100 tokens."""
-    results = Results(list(seconds), [Batch("only", {})])
-    for repeat, times in enumerate(zip(*seconds.values(), strict=True)):
-        runs = [Run([[5] * 101], 1.0, time, 100, rounds, None) for time in times]
-        results.heats.append(Heat(repeat, 0, dict(zip(seconds, runs, strict=True))))
+def run_of(mode, seconds, rounds=None, drafts=None):
+    """100 tokens after the first. By default a draft makes four a round, and lookup two."""
+    is_lookup = "lookup" in (mode.kind, mode.draft)
+    rounds = rounds or (50 if is_lookup else 25 if mode.draft else 100)
+    stats = hf_specsample.SpeculativeStats(drafted=100 - rounds)
+    drafts = rounds * bool(mode.draft and not is_lookup) if drafts is None else drafts
+    return Run([[5] * 101], 1.0, seconds, 100, rounds + 1, stats, drafts)
+
+
+def report_of(repeats):
+    """From each mode's decoding time in each repeat, or the arguments of `run_of`."""
+    results = Results(list(repeats), [Batch("only", {})])
+    for repeat, figures in enumerate(zip(*repeats.values(), strict=True)):
+        runs = [run_of(mode, *np.atleast_1d(own).tolist()) for mode, own in zip(repeats, figures, strict=True)]
+        results.trials.append(Trial(repeat, 0, dict(zip(repeats, runs, strict=True))))
     return build_report(results, {"target": "large"})
 
 
@@ -52,7 +65,7 @@ def test_the_figures_follow_from_the_cost_of_each_pass(monkeypatch):
     clock = FakeClock(monkeypatch)
     clock.charge(target, lambda tokens: 50 if tokens == 7 else 1)  # 7 is the prompt
     clock.charge(draft, 0.25)
-    report = build_report(measure(target, modes_for(draft, ["plain"], [3])), {})
+    report = build_report(measure(target, trusting(modes_for(draft, ["plain"], [3]))), {})
     plain, off, fixed = report["modes"]
     assert (plain["first_token_seconds"], plain["tokens_per_second"]) == pytest.approx((50, 1))
     assert report["kernel_gain"] == pytest.approx(1)
@@ -68,7 +81,7 @@ def test_the_expected_time_leaves_out_one_off_costs(monkeypatch):
     costs = iter([0] * 13 + [500])  # after plain's warm-up, as compiling the kernels would
     clock.charge(target, lambda tokens: tokens + next(costs, 0))
     batches = [Batch("short", toys.prompts(20)), Batch("long", toys.prompts(60))]
-    benchmark = Benchmark(target, [PLAIN, OFF], batches, GREEDY)
+    benchmark = Benchmark(target, trusting([PLAIN, OFF]), batches, GREEDY)
     benchmark.run(2, announce=lambda seconds: announced.append((clock.now, seconds)))
     ((began, expected),) = announced
     assert began > 500 and expected == pytest.approx(clock.now - began, rel=0.05)
@@ -107,7 +120,7 @@ def test_stock_modes_are_stock_on_an_enabled_target():
     target, draft = toys.pair()
     stock = [mode for mode in modes_for(draft, ["plain", "assisted"], []) if mode.stock]
     results = measure(hf_specsample.enable(target), stock)
-    assert len(results.heats[0][2]) == 2
+    assert len(results.trials[0][2]) == 2
     assert hf_specsample.last_stats(target) is None
 
 
@@ -125,7 +138,7 @@ def test_a_failure_in_stock_early_exit_leaves_the_target_whole():
             raise RuntimeError("no early exit here")
 
     target.register_forward_pre_hook(fail_when_shortened)
-    results = measure(target, [Mode("assisted", arguments={"assistant_early_exit": 1}), OFF])
+    results = measure(target, trusting([Mode("assisted", arguments={"assistant_early_exit": 1}), OFF]))
     assert results.modes == [OFF]
     assert "no early exit here" in results.notes[0]
     assert target.config.num_hidden_layers == 2
@@ -148,7 +161,7 @@ def test_modes_take_turns_in_rotating_order_after_a_warm_up(monkeypatch):
     monkeypatch.setattr(runner, "time_call", note)
     results = measure(toys.causal_lm(), [PLAIN, OFF], repeats=2)
     assert order == ["plain", "off", "plain", "off", "off", "plain"]
-    assert len(results.heats) == 2
+    assert len(results.trials) == 2
 
 
 def test_a_fallback_is_reported():
@@ -166,13 +179,13 @@ def test_speed_is_the_median_and_spread_is_the_range():
 
 def test_a_batch_that_one_mode_could_not_time_is_left_out_for_all():
     slow, fast, empty = Run([[1]], 1, 1, 10, 2, None), Run([[1]], 1, 1, 90, 2, None), Run([[1]], 1, 0, 0, 1, None)
-    heats = [Heat(0, 0, {PLAIN: slow, OFF: slow}), Heat(0, 1, {PLAIN: empty, OFF: fast})]
+    trials = [Trial(0, 0, {PLAIN: slow, OFF: slow}), Trial(0, 1, {PLAIN: empty, OFF: fast})]
     batches = [Batch("long", {}), Batch("short", {})]
-    report = build_report(Results([PLAIN, OFF], batches, heats), {})
+    report = build_report(Results([PLAIN, OFF], batches, trials), {})
     assert report["kernel_gain"] == pytest.approx(1)
     assert "'short' is left out" in report["notes"][0]
     with pytest.raises(ValueError, match="no decoding to time"):
-        build_report(Results([PLAIN, OFF], batches, heats[1:]), {})
+        build_report(Results([PLAIN, OFF], batches, trials[1:]), {})
 
 
 def test_the_two_gains_are_kept_apart_and_the_lengths_are_found():
@@ -184,7 +197,7 @@ def test_the_two_gains_are_kept_apart_and_the_lengths_are_found():
     speed, _, duration = plot.draw(report).axes
     assert list(speed.lines[0].get_xdata()) == [0, 1, 2, 4, 8]
     assert list(speed.lines[0].get_ydata()) == pytest.approx([1, 6 / 5, 6 / 4, 6 / 5.9, 6 / 7])
-    assert list(duration.lines[0].get_ydata()) == pytest.approx([120, 100, 80, 118, 140])
+    assert list(duration.lines[0].get_ydata()) == pytest.approx([60, 200, 160, 236, 280])
 
 
 @pytest.mark.parametrize(
@@ -195,7 +208,7 @@ def test_the_two_gains_are_kept_apart_and_the_lengths_are_found():
         ({OFF: [10, 10], ours("auto", "d"): [9.8, 9.8]}, "within the noise"),
         ({OFF: [10], ours("auto", "d"): [9]}, "within the noise"),
         ({OFF: [10, 7, 14], ours("auto", "d"): [8, 8, 8]}, "within the noise"),
-        ({OFF: [10], ours("lookup"): [5], ours("auto", "d"): [5]}, "not clearly better than lookup alone (2.00x)"),
+        ({OFF: [10], ours("lookup"): [5], ours("auto", "d"): [5]}, "not clearly better than lookup alone"),
         ({OFF: [10], ours("auto", "lookup"): [5], ours("auto", "d"): [5]}, "not clearly better than lookup alone"),
     ],
     ids=[
@@ -214,5 +227,57 @@ def test_a_draft_gets_no_credit_for(seconds, verdict):
     assert verdict in draft["verdict"]
 
 
-def test_a_draft_that_is_never_accepted_is_not_worth_it_whatever_the_clock_says():
-    assert not report_of({OFF: [10], ours("auto", "d"): [5]}, rounds=101)["drafts"][0]["worth_it"]
+@pytest.mark.parametrize("rounds", [100, 97], ids=["none accepted", "a few accepted"])
+def test_a_speed_up_beyond_the_passes_saved_is_noise(rounds):
+    report = report_of({OFF: [18, 18], ours("auto", "d"): [(10, rounds)] * 2})
+    (draft,) = report["drafts"]
+    assert not draft["worth_it"] and draft["speculation_gain"] == pytest.approx(100 / rounds)
+    assert report["winner"]["mode"] == "off"
+
+
+def test_only_runs_in_which_the_draft_ran_count():
+    by_lookup, by_draft = (4, 25, 0), (5, 25, 20)
+    (draft,) = report_of({OFF: [10] * 3, ours("auto", "d"): [by_lookup, by_lookup, by_draft]})["drafts"]
+    assert "2.00x at a tuned length (in the 1 of 3 runs in which it drafted)" in draft["verdict"]
+    (draft,) = report_of({OFF: [10] * 2, ours("auto", "d"): [by_lookup] * 2})["drafts"]
+    assert "d never drafted" in draft["verdict"]
+    assert (draft["worth_it"], draft["best_mode"], draft["speculation_gain"]) == (False, None, None)
+
+
+@pytest.mark.parametrize(("prompt", "ran"), [(7, True), (400, False)], ids=["short", "too long to repay"])
+def test_lookups_rounds_are_not_counted_as_the_drafts(prompt, ran):
+    target, draft = toys.pair(noise=0)
+    _, auto = modes_for(draft, ["auto"], [])
+    few_tokens = dict(suppress_tokens=list(range(9, toys.VOCAB)), do_sample=True, temperature=3.0, max_new_tokens=12)
+    with priced():
+        run = time_call(target, auto, toys.prompts(prompt) | few_tokens, seed=0)
+    assert run.stats.drafted and bool(run.drafts) == ran
+
+
+@pytest.mark.parametrize(
+    ("seconds", "winner"),
+    [
+        ({OFF: [10], ours("auto", "a"): [6], ours("auto", "b"): [4]}, "auto (b)"),
+        ({OFF: [10], ours("auto", "a"): [5], ours("fixed", "a", 4): [4.8]}, "auto (a)"),
+        ({OFF: [10], ours("auto", "a"): [5], ours("fixed", "a", 4): [4]}, "K=4 (a)"),
+        ({OFF: [10], ours("lookup"): [6], ours("auto", "a"): [5.9]}, "lookup"),
+        ({PLAIN: [20], OFF: [10], ours("lookup"): [9.9], ours("auto", "a"): [11]}, "off"),
+        ({PLAIN: [4], OFF: [10], ours("auto", "a"): [5]}, "plain"),
+    ],
+)
+def test_the_winner_is_named(seconds, winner):
+    assert f"Winner: {winner}." in table.render(report_of(seconds))
+
+
+def test_distills_race_keeps_each_drafts_figures_apart():
+    target, perfect = toys.pair(noise=0)
+    samples = [SimpleNamespace(prompt=[5, 6, 7]), SimpleNamespace(prompt=[8, 9])]
+    speeds = race(target, [None, perfect], samples, GREEDY, draft_length=3)
+    assert [(speed.tokens, speed.rounds) for speed in speeds] == [(26, 26), (26, 8)]
+
+
+def test_the_warm_up_is_not_reported_and_each_trial_starts_with_another_way():
+    calls = []
+    trials = take_turns(lambda *call: calls.append("".join(call)) or len(calls), "ab", "xy", warm_up="w")
+    assert list(trials) == [Trial(0, 0, dict(a=3, b=4)), Trial(0, 1, dict(b=5, a=6))]
+    assert calls == ["aw", "bw", "ax", "bx", "by", "ay"]

@@ -9,8 +9,9 @@ import hf_specsample
 from benchmarks import gpu, gpu_check, scaling
 from benchmarks.memory import PeakBytes
 from benchmarks.scripted import PERIOD, scripted_pair
+from hf_specsample.bench.modes import plan
 
-from .clock import FakeClock
+from .clock import FakeClock, trusting
 
 
 @pytest.mark.parametrize(("agreement", "dtype"), [(0.3, torch.float32), (0.8, torch.bfloat16)])
@@ -84,6 +85,7 @@ def test_the_time_check_notices_a_draft_step_that_slows_with_length(growth, monk
     clock.charge(target, 1)
     clock.charge(draft, lambda tokens: 0.1 + growth * (read[-1] if read else 0))
     monkeypatch.setattr(scaling, "_pair", lambda vocab: (target, draft))
+    monkeypatch.setattr(scaling, "plan", lambda *args, **kwargs: trusting(plan(*args, **kwargs)))
     *_, fixed = scaling.time_per_token(short=11, long=41, repeats=1)
     assert fixed.holds == (not growth)
 

@@ -11,13 +11,15 @@ import pytest
 import soundfile
 import transformers as tf
 
+import hf_specsample
+from hf_specsample.bench import report as reporting
 from hf_specsample.bench import runner
 from hf_specsample.cli.main import main
 from tests import toys
 from tests.disks import full_disk
 from tests.hub.saved import whisper_pair
 
-QUICK = ["--max-new-tokens", "8", "--repeats", "1", "--limit", "1", "--lengths", "2"]
+QUICK = ["--max-new-tokens", "8", "--repeats", "1", "--limit", "1", "--draft-length", "2"]
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +77,9 @@ def test_it_prints_a_table_and_writes_the_report_and_the_plot(bench, tmp_path):
     assert list(modes) == ["plain", "off", "lookup", "assisted (draft)", "auto (draft)", "K=2 (draft)"]
     assert [mode["matches_plain"] for mode in modes.values()] == [None] + [True] * 5
     assert all(re.search(rf"^{re.escape(name)} +\d", text, re.MULTILINE) for name in modes)
-    assert text.splitlines()[-1] == report["drafts"][0]["verdict"]
+    verdict, winner, code = text.splitlines()[-3:]
+    assert (verdict, code) == (report["drafts"][0]["verdict"], report["winner"]["code"])
+    assert report["winner"]["mode"] in winner
     assert (report["version"], len(report["runs"]), report["notes"]) == (1, 12, [])
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
@@ -97,6 +101,26 @@ def test_every_kind_of_draft_is_measured(bench, flags, name):
     assert modes[f"K=2 ({name})"]["acceptance_rate"] is not None
     assert modes[f"K=2 ({name})"]["matches_plain"]
     assert report["notes"] == []
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--draft", "draft"],
+        ["--early-exit", 1],
+        ["--draft", "other", "--other-tokenizer"],
+        ["--target", "wide", "--draft", "self"],
+    ],
+    ids=lambda flags: str(flags[-1]),
+)
+def test_the_line_to_paste_makes_the_call_that_was_timed(bench, flags, monkeypatch):
+    monkeypatch.setattr(reporting, "judge", lambda modes, *_: ([], modes[-1]))  # whatever the clock says
+    *_, text = bench("--modes", "off", *flags)
+    model = tf.AutoModelForCausalLM.from_pretrained("wide" if "wide" in flags else "target")
+    names = dict(hf_specsample=hf_specsample, transformers=tf, model=model, tokenizer=toys.tokenizer())
+    exec(text.splitlines()[-1], names | dict(inputs=toys.prompts() | dict(max_new_tokens=24)))
+    stats = hf_specsample.last_stats(model)
+    assert stats.fallback is None and len(stats.accepted_by_position) == 2 and stats.drafted > stats.rounds
 
 
 def test_with_no_draft_it_compares_lookup_and_self(bench):
@@ -151,7 +175,9 @@ def test_several_drafts_each_get_a_verdict_though_stock_refuses_one(bench):
 def test_a_batch_from_a_file_runs_without_stock_assisted(bench, tmp_path):
     path = tmp_path / "mine.txt"
     path.write_text("One prompt.\nA rather longer one.\nLeft over.\n")
-    modes, _, text = bench("--draft", "draft", "--prompts", path, "--batch-size", 2, "--limit", 3, "--lengths", "none")
+    modes, _, text = bench(
+        "--draft", "draft", "--prompts", path, "--batch-size", 2, "--limit", 3, "--draft-length", "none"
+    )
     assert list(modes) == ["plain", "off", "lookup", "auto (draft)"]
     assert modes["auto (draft)"]["matches_plain"]
     assert "2 of 3 prompts" in text
@@ -165,9 +191,9 @@ def test_a_batch_from_a_file_runs_without_stock_assisted(bench, tmp_path):
         ("--json .", "it is a folder"),
         ("--json same.png --plot same.png", "different files"),
         ("--plot plot.doc", "end it in .png"),
-        ("--plot plot.png --lengths none", "needs some in --draft-length"),
+        ("--plot plot.png --draft-length none", "needs some in --draft-length"),
         ("--plot plot.png", "needs matplotlib"),
-        ("--lengths 2,0", "lengths such as"),
+        ("--draft-length 2,0", "lengths such as"),
         ("--modes plain,fast", "some of plain,assisted"),
         ("--prompts missing.jsonl", "no such file"),
         ("--column question", "need --prompts"),

@@ -1,7 +1,6 @@
 """The demo's three runs, its page, and the app around them."""
 
 import html
-import importlib
 import re
 import threading
 
@@ -86,7 +85,3 @@ def test_the_app_answers_and_refuses_bad_input(monkeypatch):
     for prompt, seed, message in [(" ", 0, "Give a prompt"), ("Hi", None, "a seed"), ("x" * 600, 0, "the limit is")]:
         with pytest.raises(gradio.Error, match=message):
             next(respond(prompt, 16, 0, seed))
-
-
-def test_the_import_of_the_first_release_still_leads_to_the_demo():
-    assert importlib.import_module("hf_specsample.hub.demo").main is app.main
