@@ -15,9 +15,8 @@ def test_the_seeds_cover_the_kernels_and_every_kind_of_head():
     assert {scenario.family for scenario in scenarios} >= {*HEADS, "fused"}
 
 
-@pytest.mark.parametrize("seeds", [SEEDS[:40], SEEDS[40:]], ids=str)
-def test_random_mixes_of_features_go_as_in_plain_generate(seeds, survived):
+def test_random_mixes_of_features_go_as_in_plain_generate(survived):
     """`python -m tests.scenarios SEED` plays one alone. Each scenario judges its own swallowed errors."""
-    counts = sum((play(draw(seed)) for seed in seeds), Counter())
-    assert counts["kept draft tokens"] >= 10 and counts["calls"] >= 40
-    assert counts["kept tokens of head"] and counts["kept tokens of self"]
+    counts = sum((play(draw(seed)) for seed in SEEDS), Counter())
+    assert counts["kept draft tokens"] >= 30 and counts["calls"] >= 100
+    assert counts["kept tokens of head"] >= 2 and counts["kept tokens of self"] >= 2
