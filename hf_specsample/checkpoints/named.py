@@ -12,9 +12,9 @@ import transformers as tf
 
 from .. import compat
 from ..heads import mtp_weights
-from ..introspection.views import view_of
 from ..memory import memory_of
 from ..notices import log
+from ..runners.views import view_of
 from .drafts import SavedDraft, TokenizerMismatch
 from .location import Location
 

@@ -14,6 +14,7 @@ from ..drafters.base import Drafter
 from ..drafters.guarded import Guarded
 from ..drafters.rows import Rows
 from ..memory import lock, memory_of
+from ..planning import tally
 from ..planning.clock import Clock
 from ..planning.experience import Experience
 from ..planning.planner import Planner, bucket_lengths
@@ -72,6 +73,7 @@ def decode(
                 output.put(column)
         if sampler.do_sample and rows.length < rows.max_length and compat.samples_past_the_end(*call):
             sampler.noise.skip(rows.length, column.scores)  # so that the next call too has plain `generate`'s text
+    tally.add_call(model, request.draft, planner.tallies)
     if target.fallback:
         request.fall_back(target.fallback)
     request.stats.runner = target.runner

@@ -11,8 +11,8 @@ import safetensors.torch
 import torch
 import transformers as tf
 
-from ..runners.views import view_of
 from .. import atomic, compat
+from ..runners.views import view_of
 from . import fp8
 from .files import Saved
 
