@@ -17,13 +17,13 @@ from unittest import mock
 
 import torch
 import transformers as tf
+from hf_specsample.kernels.draft import fused_draft
 
 import hf_specsample
-from hf_specsample import compat
-from hf_specsample.kernels.draft import fused_draft
-from hf_specsample.runners.cpu.swap import fast_kernels
 from hf_specsample.prompts import Example
-from hf_specsample.text.tables import markdown
+from hf_specsample.runners import compat
+from hf_specsample.runners.cpu.swap import fast_kernels
+from hf_specsample.tools.text.tables import markdown
 
 from .timer import seconds, timed
 

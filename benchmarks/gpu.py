@@ -19,14 +19,14 @@ import transformers as tf
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from hf_specsample.bench import files
-from hf_specsample.bench.modes import Guesser, Mode, plan
-from hf_specsample.bench.report import build_report
-from hf_specsample.bench.runner import Benchmark
-from hf_specsample.bench.workload import Batch
-from hf_specsample.cli import values
 from hf_specsample.runners.cuda import capture
-from hf_specsample.text.tables import aligned
+from hf_specsample.tools.bench import files
+from hf_specsample.tools.bench.modes import Guesser, Mode, plan
+from hf_specsample.tools.bench.report import build_report
+from hf_specsample.tools.bench.runner import Benchmark
+from hf_specsample.tools.bench.workload import Batch
+from hf_specsample.tools.cli import values
+from hf_specsample.tools.text.tables import aligned
 
 from .scripted import counting_prompts, scripted_head, scripted_pair, shape
 from .tape import taped

@@ -19,7 +19,7 @@ from xml.etree import ElementTree
 import torch
 import transformers as tf
 
-from hf_specsample.bench import files
+from hf_specsample.tools.bench import files
 
 FORMAT_VERSION = 1
 ON_THE_CPU = "GPU_CHECK_TINY"  # tells the tests

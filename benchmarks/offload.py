@@ -15,15 +15,15 @@ import torch
 import transformers as tf
 
 import hf_specsample
-from hf_specsample.bench import workload
-from hf_specsample.bench.modes import Mode
-from hf_specsample.bench.timing import take_turns, time_call
 from hf_specsample.prompts import Example
 from hf_specsample.prompts.json_files import json_records
 from hf_specsample.prompts.records import to_example
 from hf_specsample.prompts.text_files import file_records
-from hf_specsample.text.escaping import one_line
-from hf_specsample.text.tables import markdown
+from hf_specsample.tools.bench import workload
+from hf_specsample.tools.bench.modes import Mode
+from hf_specsample.tools.bench.timing import take_turns, time_call
+from hf_specsample.tools.text.escaping import one_line
+from hf_specsample.tools.text.tables import markdown
 
 WAYS = ("plain", "assisted", "undrafted", "speculative")
 GIGABYTE = 1e9

@@ -15,9 +15,9 @@ import transformers as tf
 from torch import Tensor
 
 import hf_specsample
-from hf_specsample.bench import builtin, workload
-from hf_specsample.cli import values
-from hf_specsample.text.tables import markdown
+from hf_specsample.tools.bench import builtin, workload
+from hf_specsample.tools.cli import values
+from hf_specsample.tools.text.tables import markdown
 
 LENGTHS = (0, 7, "auto")
 

@@ -15,12 +15,12 @@ from typing import Any
 import torch
 
 import hf_specsample
-from hf_specsample.bench import files, workload
-from hf_specsample.bench.timing import up_to_end
-from hf_specsample.cli import loading, values
-from hf_specsample.loading.pair import Models
-from hf_specsample.text.escaping import one_line
-from hf_specsample.text.tables import aligned
+from hf_specsample.plugin.loading.pair import Models
+from hf_specsample.tools.bench import files, workload
+from hf_specsample.tools.bench.timing import up_to_end
+from hf_specsample.tools.cli import loading, values
+from hf_specsample.tools.text.escaping import one_line
+from hf_specsample.tools.text.tables import aligned
 
 from .tasks import HumanEval, Row, Summaries
 

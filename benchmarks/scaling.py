@@ -14,9 +14,9 @@ import torch
 import transformers as tf
 
 import hf_specsample
-from hf_specsample.bench.modes import Guesser, Mode, plan
-from hf_specsample.bench.timing import take_turns, time_call
 from hf_specsample.config import RULES
+from hf_specsample.tools.bench.modes import Guesser, Mode, plan
+from hf_specsample.tools.bench.timing import take_turns, time_call
 
 from .memory import PeakBytes, live_tensor_bytes
 from .scripted import counting_prompts, scripted_pair, shape

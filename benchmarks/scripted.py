@@ -13,7 +13,7 @@ import torch
 import transformers as tf
 from torch import Tensor
 
-from hf_specsample.heads.eagle3_network import Eagle3Head, Eagle3Settings
+from hf_specsample.drafters.heads.eagle3_network import Eagle3Head, Eagle3Settings
 
 PERIOD = 100  # the draft's mistakes repeat, so short and long texts have the same share of them
 _SHARPNESS = 4.0  # of a head's attention

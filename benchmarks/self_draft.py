@@ -9,16 +9,16 @@ import statistics
 
 import torch
 import transformers as tf
-
-import hf_specsample
-from hf_specsample.bench import workload
-from hf_specsample.bench.builtin import EXAMPLES
-from hf_specsample.bench.modes import OFF, Mode
-from hf_specsample.bench.timing import take_turns, time_call
 from hf_specsample.self_draft import obstacles
 from hf_specsample.self_draft.layers import layers_of
 from hf_specsample.self_draft.rounding import rounded_model
-from hf_specsample.text.tables import markdown
+
+import hf_specsample
+from hf_specsample.tools.bench import workload
+from hf_specsample.tools.bench.builtin import EXAMPLES
+from hf_specsample.tools.bench.modes import OFF, Mode
+from hf_specsample.tools.bench.timing import take_turns, time_call
+from hf_specsample.tools.text.tables import markdown
 
 from .timer import seconds
 

@@ -10,11 +10,11 @@ from statistics import geometric_mean, median
 import openai
 
 import hf_specsample
-from hf_specsample.bench import builtin, workload
-from hf_specsample.bench.stopwatch import Stopwatch
-from hf_specsample.bench.timing import take_turns
-from hf_specsample.cli import values
-from hf_specsample.text.tables import aligned
+from hf_specsample.tools.bench import builtin, workload
+from hf_specsample.tools.bench.stopwatch import Stopwatch
+from hf_specsample.tools.bench.timing import take_turns
+from hf_specsample.tools.cli import values
+from hf_specsample.tools.text.tables import aligned
 
 from .timer import timed
 
@@ -61,7 +61,18 @@ def main() -> None:
 @contextlib.contextmanager
 def _client(target: str, draft: str) -> Iterator[openai.OpenAI]:
     """Of a server on a free loopback port, which holds the first request until it has loaded."""
-    command = [sys.executable, "-m", "hf_specsample.cli", "serve", "--target", target, "--draft", draft, "--port", "0"]
+    command = [
+        sys.executable,
+        "-m",
+        "hf_specsample.tools.cli",
+        "serve",
+        "--target",
+        target,
+        "--draft",
+        draft,
+        "--port",
+        "0",
+    ]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             if not (line := server.stdout.readline()):

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 import transformers as tf
 
-from hf_specsample.bench import workload
-from hf_specsample.bench.modes import Mode
-from hf_specsample.bench.timing import take_turns, time_call
-from hf_specsample.cli import values
 from hf_specsample.prompts import Example
-from hf_specsample.text.escaping import one_line
-from hf_specsample.text.tables import markdown
+from hf_specsample.tools.bench import workload
+from hf_specsample.tools.bench.modes import Mode
+from hf_specsample.tools.bench.timing import take_turns, time_call
+from hf_specsample.tools.cli import values
+from hf_specsample.tools.text.escaping import one_line
+from hf_specsample.tools.text.tables import markdown
 
 from .offload import read_prompts
 from .peers import ENGINES, Job, Timing

@@ -4,9 +4,9 @@ import importlib
 from types import ModuleType
 
 from .config import SpeculativeConfig
-from .loading.pair import load_pair
 from .plugin.dispatch import last_stats
 from .plugin.entry import SpeculativeSamplingMixin, disable, enable, generate
+from .plugin.loading.pair import load_pair
 from .plugin.measuring import SpeculativeLogitsProcessor
 from .plugin.sampler import SpeculativeSampler
 from .stats import SpeculativeStats

@@ -6,10 +6,10 @@ import math
 import random
 from unittest import mock
 
-from hf_specsample.decoding import decode
 from hf_specsample.drafters.guarded import Guarded
-from hf_specsample.planning.clock import Clock
-from hf_specsample.planning.planner import Planner
+from hf_specsample.engine import decode
+from hf_specsample.engine.planning.clock import Clock
+from hf_specsample.engine.planning.planner import Planner
 
 
 class Time:

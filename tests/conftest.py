@@ -7,8 +7,8 @@ import huggingface_hub
 import pytest
 import torch
 
-from hf_specsample import compat
-from hf_specsample.cli import serve
+from hf_specsample.runners import compat
+from hf_specsample.tools.cli import serve
 
 from .logs import swallowed_errors
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import hf_specsample
-from hf_specsample import compat
+from hf_specsample.runners import compat
 
 # A toy draft is as slow as its target, so a tuned length would switch it off: use a fixed one, or `clocks.priced`.
 COUPLED = dict(draft_length=4, verification="coupled")

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from hf_specsample import atomic
-from hf_specsample.bench import files
+from hf_specsample.tools.bench import files
 
 from .disks import full_disk
 

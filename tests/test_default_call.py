@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hf_specsample
-from hf_specsample.decoding.sampler import Sampler
+from hf_specsample.engine.sampler import Sampler
 
 from . import toys
 from .clocks import priced

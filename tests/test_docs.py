@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import hf_specsample
-from hf_specsample.cli.main import main
 from hf_specsample.sampling import rules
+from hf_specsample.tools.cli.main import main
 
 from . import toys
 from .clocks import priced

@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from ..bench.workload import padded
-from ..loading.pair import load_pair
+from ..plugin.loading.pair import load_pair
 from ..prompts import Example
-from ..text.escaping import code_span
+from ..tools.bench.workload import padded
+from ..tools.text.escaping import code_span
 from . import page
 from .runs import Runs, compare
 

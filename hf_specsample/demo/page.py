@@ -4,9 +4,9 @@ import html
 from collections.abc import Iterator
 from typing import Any
 
+from ..differences import shared_length
 from ..stats import Origin
-from ..text.differences import shared_length
-from ..text.pieces import Pieces
+from ..tools.text.pieces import Pieces
 from .runs import Run, Runs
 
 # Each origin has its own underline too, for readers who cannot tell the colours apart.

@@ -7,10 +7,10 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..bench.modes import Mode
-from ..bench.stopwatch import Stopwatch
-from ..bench.timing import take_turns, time_call
 from ..stats import Origin, SpeculativeStats
+from ..tools.bench.modes import Mode
+from ..tools.bench.stopwatch import Stopwatch
+from ..tools.bench.timing import take_turns, time_call
 
 
 @dataclass

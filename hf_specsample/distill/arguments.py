@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import torch
 import transformers as tf
 
-from .. import compat
 from ..config import is_count
+from ..runners import compat
 from .losses import LOSSES
 
 ANSWERS = ("target", "given", "draft")

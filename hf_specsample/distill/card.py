@@ -8,9 +8,9 @@ from typing import Any
 from huggingface_hub import ModelCardData
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 
-from .. import compat
-from ..text.escaping import code_span
-from ..text.tables import markdown
+from ..runners import compat
+from ..tools.text.escaping import code_span
+from ..tools.text.tables import markdown
 from .arguments import DraftTrainingArguments, HeadTrainingArguments
 
 _TEXT = """\

@@ -5,13 +5,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .. import compat, notices
-from ..compat import context_size
+from .. import notices
 from ..prompts import Example
 from ..prompts.example import require_whole_characters
 from ..prompts.messages import without_gaps
 from ..prompts.records import to_example
 from ..prompts.templated import mark_templated
+from ..runners import compat
+from ..runners.compat import context_size
 from .arguments import DraftTrainingArguments
 from .samples import Sample
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from accelerate.utils import align_module_device
 
-from .. import compat
+from ..runners import compat
 
 _INCIDENTAL = ("use_cache", "architectures", "dtype")
 _SEED_DIGITS = 15  # hexadecimal: 60 bits

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from .. import atomic, compat
-from ..checkpoints.checkpoint import Checkpoint
+from .. import atomic
+from ..plugin.checkpoints.checkpoint import Checkpoint
 from ..prompts import Example
+from ..runners import compat
 from .arguments import DraftTrainingArguments
 from .budget import announcement
 from .card import model_card

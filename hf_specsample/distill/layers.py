@@ -9,8 +9,8 @@ import transformers as tf
 from accelerate.utils import align_module_device
 from torch import Tensor
 
-from .. import compat
 from ..drafters.early_exit import first_layers, layer_count
+from ..runners import compat
 
 
 def copy_layers(model: Any, count: int | None = None) -> tf.PreTrainedModel:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ..text.tables import markdown
+from ..tools.text.tables import markdown
 from .evaluation import Totals, mean
 from .timing import Speed
 

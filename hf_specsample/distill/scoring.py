@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from .. import compat
+from ..runners import compat
 from ..runners.cpu.swap import fast_kernels
 from ..sampling.vocabulary import align, embeddable
 from .losses import Loss, bucketed, likeliest, log_probs

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import compat
+from ..runners import compat
 from .samples import Sample
 from .scoring import Scorer, frozen, padded
 

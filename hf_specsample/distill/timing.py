@@ -6,9 +6,9 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from ..bench.modes import Mode
-from ..bench.timing import Run, take_turns, time_call
-from ..bench.workload import padded
+from ..tools.bench.modes import Mode
+from ..tools.bench.timing import Run, take_turns, time_call
+from ..tools.bench.workload import padded
 from .samples import Sample
 
 _WARM_UP_TOKENS = 8

@@ -9,8 +9,9 @@ import torch
 import transformers as tf
 from torch import Tensor
 
-from .. import atomic, compat
-from ..heads.eagle3_network import Eagle3Head
+from .. import atomic
+from ..drafters.heads.eagle3_network import Eagle3Head
+from ..runners import compat
 from . import data
 from .arguments import DraftTrainingArguments, HeadTrainingArguments
 from .budget import answers_within_budget

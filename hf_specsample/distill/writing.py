@@ -8,10 +8,9 @@ import torch
 import transformers as tf
 from torch import Tensor
 
-from .. import compat
-from ..bench.timing import up_to_end
 from ..plugin.entry import generate
-from ..runners import caches
+from ..runners import caches, compat
+from ..tools.bench.timing import up_to_end
 from .arguments import DraftTrainingArguments
 from .losses import likeliest, log_probs
 from .samples import Sample

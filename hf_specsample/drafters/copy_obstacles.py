@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import psutil
 import transformers as tf
 
-from .. import compat, notices
+from .. import notices
 from ..config import SpeculativeConfig
 from ..kernels.faults import loading
 from ..memory import memory_of
-from ..runners import caches
+from ..runners import caches, compat
 from ..runners.base import Prepared
 from ..runners.cpu.projections import Projection, projections_of, share_of_step
 from ..runners.ranks import Ranks

@@ -5,8 +5,8 @@ import copy
 import torch
 import transformers as tf
 
-from .. import compat
 from ..memory import share_memory
+from ..runners import compat
 from ..runners.views import view_of
 
 

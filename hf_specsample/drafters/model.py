@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import compat
+from ..runners import compat
 from ..runners.base import Scored
 from ..runners.batch import Batch
 from ..sampling.vocabulary import embeddable

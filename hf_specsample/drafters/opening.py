@@ -7,9 +7,8 @@ import torch
 import transformers as tf
 from torch import Tensor
 
-from .. import compat
 from ..kernels.faults import attempt, loading
-from ..runners import caches
+from ..runners import caches, compat
 from ..runners.base import Prepared
 from ..runners.batch import Batch, Held, batch_on, extended, host_mask
 from ..runners.caches import StockCache

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..text.differences import shared_length
+from ..differences import shared_length
 from .base import Drafter
 from .draft import Draft
 from .model import ModelDrafter

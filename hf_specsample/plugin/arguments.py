@@ -8,15 +8,15 @@ from typing import Any
 
 import transformers as tf
 
-from .. import compat
 from ..config import MOST_DRAFT_TOKENS, SpeculativeConfig, is_count, is_length, uses_lookup
-from ..decoding.request import Request
 from ..drafters.early_exit import layer_count
-from ..heads.kinds import is_head
+from ..drafters.heads.kinds import is_head
+from ..engine.request import Request
 from ..memory import memory_of
 from ..notices import warn_once
-from ..text.tokenizers import same_tokens
+from ..runners import compat
 from .attachment import require_draft
+from .tokenizers import same_tokens
 
 _TRIGGERS = ("assistant_model", "speculative_config", "prompt_lookup_num_tokens", "assistant_early_exit")
 _MOST_PADDING = 1024  # tokens

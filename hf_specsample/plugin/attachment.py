@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ..checkpoints.named import named_draft, prediction_layers, settled
 from ..config import OWN_DRAFTS, as_config
-from ..heads.kinds import is_head, require_fit
+from ..drafters.heads.kinds import is_head, require_fit
+from .checkpoints.named import named_draft, prediction_layers, settled
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ import torch
 import transformers as tf
 from torch import Tensor
 
-from .. import compat
-from ..decoding.decode import decode
-from ..decoding.request import Request
+from ..engine.decode import decode
+from ..engine.request import Request
 from ..memory import memory_of
+from ..runners import compat
 from ..runners.cpu.swap import fast_kernels
 from ..sampling.private import PrivateDraws
 from ..stats import SpeculativeStats

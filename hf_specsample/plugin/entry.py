@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 import transformers as tf
 
-from .. import compat
 from ..memory import memory_of
+from ..runners import compat
 from .attachment import Attachment, attach
 from .dispatch import dispatch
 

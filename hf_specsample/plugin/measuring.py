@@ -4,12 +4,12 @@ import torch
 import transformers as tf
 from torch import Tensor
 
-from .. import compat
-from ..decoding.processors import apply, is_stateless
+from ..drafters.heads.kinds import is_head
 from ..drafters.model import ModelDrafter
 from ..drafters.rows import Rows
-from ..heads.kinds import is_head
+from ..engine.processors import apply, is_stateless
 from ..notices import warn_once
+from ..runners import compat
 from ..runners.base import Scored
 from ..runners.views import in_eval_mode
 from ..sampling.vocabulary import align

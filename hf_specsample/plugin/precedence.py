@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Any
 
-from ..checkpoints.named import named_draft, prediction_layers
 from ..config import OWN_DRAFTS, SpeculativeConfig, as_config, options_in
 from . import routing
 from .arguments import Call, length_in_config
 from .attachment import Attachment
+from .checkpoints.named import named_draft, prediction_layers
 
 
 def take_options(call: Call, attached: Attachment) -> tuple[SpeculativeConfig, str | None]:

@@ -2,8 +2,8 @@
 
 import transformers as tf
 
-from .. import compat
-from ..heads.kinds import is_head
+from ..drafters.heads.kinds import is_head
+from ..runners import compat
 from .arguments import Call
 
 

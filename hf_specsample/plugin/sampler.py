@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ..config import RULES, Rule
-from ..decoding.processors import Processor
-from ..decoding.sampler import Sampler
 from ..drafters.draft import Draft
 from ..drafters.rows import Rows
+from ..engine.processors import Processor
+from ..engine.sampler import Sampler
 from ..runners.base import Scored
 from ..stats import SpeculativeStats
 

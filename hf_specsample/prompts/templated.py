@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import notices
-from ..text.differences import shared_length
+from ..differences import shared_length
 from .example import Example, has_template
 
 _MARK = "hfspecsampleturn"  # the content of each turn of a made-up chat, which shows what the template puts around it

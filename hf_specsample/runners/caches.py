@@ -9,7 +9,7 @@ from typing import Any
 import transformers as tf
 from torch import Tensor
 
-from .. import compat
+from . import compat
 from .base import Row
 
 Undo = Callable[[], None]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdRef
 
-from .. import compat
+from . import compat
 from .cpu.swap import own_state
 
 _SAMPLES = 25  # values of a weight

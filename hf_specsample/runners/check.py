@@ -11,10 +11,10 @@ import torch
 import transformers as tf
 from torch import Tensor
 
-from .. import compat, notices
+from .. import notices
 from ..memory import lock, memory_of
 from ..sampling.distance import distance
-from . import caches, obstacles
+from . import caches, compat, obstacles
 from .base import Prepared
 from .changes import fingerprint, users_modules
 from .probe import JUNK, PROMPT, STEPS, Open, Probe, options_of

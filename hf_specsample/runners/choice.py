@@ -7,9 +7,8 @@ import numpy as np
 import transformers as tf
 from torch import nn
 
-from .. import compat
 from ..kernels.faults import loading
-from . import obstacles
+from . import compat, obstacles
 from .base import NO_TAPS, Prepared, Runner, Taps
 from .check import SelfCheck
 from .cpu import obstacles as cpu_obstacles

@@ -6,7 +6,7 @@ import torch
 import transformers as tf
 from torch import Tensor
 
-from .. import compat
+from . import compat
 from .base import Feed
 from .modules import PassCache, Window, additive
 from .stock import tapped

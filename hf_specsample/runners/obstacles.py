@@ -8,8 +8,7 @@ import torch
 import transformers as tf
 from torch import Tensor, nn
 
-from .. import compat
-from . import caches
+from . import caches, compat
 from .base import Prepared, Taps
 from .cpu.swap import own_state
 from .decoder import takes_masks

@@ -7,8 +7,7 @@ import torch
 import transformers as tf
 from torch import Tensor
 
-from .. import compat
-from . import caches
+from . import caches, compat
 from .base import Prepared, Runner
 from .batch import Batch, extended, host_mask
 from .caches import StockCache

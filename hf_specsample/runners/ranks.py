@@ -7,7 +7,7 @@ import torch.distributed as dist
 import transformers as tf
 from torch import Tensor
 
-from .. import compat
+from . import compat
 
 Value = TypeVar("Value")
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import compat
+from . import compat
 from .base import Feed, Prepared, Runner, Scored, Taps
 from .caches import StockCache, carrying_state
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import compat
+from . import compat
 from .base import Row
 
 FULL = 0  # the window of a layer that keeps every token

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from .. import compat
 from ..memory import share_memory
+from . import compat
 from .cpu.swap import own_state
 
 

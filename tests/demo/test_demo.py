@@ -12,7 +12,7 @@ from hf_specsample.demo import app, page
 from hf_specsample.demo.runs import Run, Runs, compare
 
 from .. import toys
-from ..text.tokenizers import byte_tokenizer
+from ..tools.text.tokenizers import byte_tokenizer
 
 
 @pytest.fixture(autouse=True)

@@ -6,9 +6,9 @@ import pytest
 import torch
 import transformers as tf
 
-from hf_specsample.cli.main import main
 from hf_specsample.distill import DraftTrainer, DraftTrainingArguments, HeadTrainingArguments, job
 from hf_specsample.distill.budget import answers_within_budget
+from hf_specsample.tools.cli.main import main
 from tests.distill import helpers
 
 

@@ -12,8 +12,8 @@ import hf_specsample
 from hf_specsample.distill import DraftTrainer, HeadTrainingArguments
 from hf_specsample.distill.head.vocabulary import likeliest_ids, reduced_reference
 from hf_specsample.distill.samples import Sample
-from hf_specsample.heads import eagle3_layouts
-from hf_specsample.heads.files import Saved
+from hf_specsample.drafters.heads import eagle3_layouts
+from hf_specsample.drafters.heads.files import Saved
 from tests import toys
 from tests.distill import helpers
 from tests.distill.helpers import Killed, head_trainer, pair, texts, weights

@@ -10,10 +10,10 @@ import pytest
 import torch
 from transformers.utils import chat_template_utils
 
-from hf_specsample.cli.main import main
 from hf_specsample.distill import DraftTrainer, job
 from hf_specsample.distill.dates import StoppedClock
 from hf_specsample.distill.resuming import last_checkpoint
+from hf_specsample.tools.cli.main import main
 from tests import toys
 from tests.distill import helpers
 

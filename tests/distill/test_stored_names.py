@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from hf_specsample.cli.main import main
 from hf_specsample.distill import DraftTrainer, cache, job
+from hf_specsample.tools.cli.main import main
 from tests.distill import helpers
 
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from hf_specsample.decoding import decode, drafting
 from hf_specsample.drafters.base import Drafter
+from hf_specsample.engine import decode, drafting
 
 from .. import toys
 from ..clocks import priced

@@ -5,7 +5,7 @@ import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from hf_specsample.text.tokenizers import same_tokens
+from hf_specsample.plugin.tokenizers import same_tokens
 
 from .. import toys
 from ..oracle import CACHE, GREEDY, SAMPLED, assert_same

@@ -4,8 +4,8 @@ import pytest
 import torch
 import transformers as tf
 
-from hf_specsample.decoding import decode
 from hf_specsample.drafters.base import Drafter
+from hf_specsample.engine import decode
 
 from .. import toys
 from ..oracle import CACHE, SAMPLED, plain, speculative

@@ -16,7 +16,7 @@ import hf_specsample
 
 from .. import toys
 from ..clocks import priced
-from ..hub import saved
+from ..tools.hub import saved
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TOKENS = 20

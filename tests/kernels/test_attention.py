@@ -4,8 +4,8 @@ import transformers as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hf_specsample import compat
 from hf_specsample.kernels import attention
+from hf_specsample.runners import compat
 from hf_specsample.runners.cpu.swap import fast_kernels
 
 from .. import toys

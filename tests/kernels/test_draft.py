@@ -4,8 +4,8 @@ import weakref
 import pytest
 import torch
 import transformers as tf
-
 from hf_specsample.kernels.draft import fused_draft
+
 from hf_specsample.memory import memory_of
 from hf_specsample.sampling.distance import distance
 

@@ -6,9 +6,9 @@ import sys
 import numpy as np
 import pytest
 import torch
+from hf_specsample.kernels.draft import fused_draft
 
 from hf_specsample.kernels import faults, linear, threads
-from hf_specsample.kernels.draft import fused_draft
 from hf_specsample.kernels.workers import compiling, jobs
 
 from .. import toys

@@ -196,6 +196,6 @@ def test_adapters_static_caches_and_odd_sizes_run_the_modules(fused_passes, prod
 def test_a_layer_whose_code_it_does_not_reproduce_is_found_out(monkeypatch):
     """As if a new release of transformers had changed it."""
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", halved(modeling_llama.LlamaMLP.forward))
-    monkeypatch.setattr("hf_specsample.compat.is_stock", lambda function: True)
+    monkeypatch.setattr("hf_specsample.runners.compat.is_stock", lambda function: True)
     model = llama()
     assert distance(logits_of(model, [20]), logits_of(model, [20], fast=False)) < 1e-4

@@ -3,9 +3,8 @@ import copy
 import pytest
 import torch
 import transformers as tf
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
-
 from hf_specsample.kernels.growth import Growth
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from .. import toys
 from ..oracle import CACHE, plain, speculative

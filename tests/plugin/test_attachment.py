@@ -10,7 +10,7 @@ import transformers as tf
 
 import hf_specsample
 from hf_specsample import SpeculativeConfig, enable, last_stats
-from hf_specsample.checkpoints.checkpoint import Checkpoint
+from hf_specsample.plugin.checkpoints.checkpoint import Checkpoint
 
 from .. import families, toys
 from ..oracle import COUPLED, SAMPLED, plain, speculative

@@ -15,7 +15,7 @@ import torch
 
 import hf_specsample
 from hf_specsample import memory
-from hf_specsample.checkpoints.checkpoint import Checkpoint
+from hf_specsample.plugin.checkpoints.checkpoint import Checkpoint
 
 from .. import toys
 from ..oracle import COUPLED, SAMPLED, Tape, assert_same, plain, speculative

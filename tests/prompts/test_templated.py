@@ -6,7 +6,7 @@ import pytest
 
 from hf_specsample.prompts.records import to_example
 from hf_specsample.prompts.templated import mark_templated
-from tests.text.tokenizers import byte_tokenizer
+from tests.tools.text.tokenizers import byte_tokenizer
 
 TEMPLATES = {
     "default system turn": (

@@ -6,10 +6,10 @@ import json
 import datasets
 import pytest
 
-from hf_specsample.bench.workload import make_batches
 from hf_specsample.distill.data import Encoder, as_examples
 from hf_specsample.prompts import read_examples
 from hf_specsample.prompts.records import to_example
+from hf_specsample.tools.bench.workload import make_batches
 from tests import toys
 
 TEMPLATE = (

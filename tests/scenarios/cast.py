@@ -7,7 +7,7 @@ import functools
 import torch
 
 from .. import families, toys
-from ..heads import toys as heads
+from ..drafters.heads import toys as heads
 from ..oracle import Tape
 from .drawing import HEADS
 

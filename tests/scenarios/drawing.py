@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 
 from .. import families, toys
-from ..heads import toys as heads
+from ..drafters.heads import toys as heads
 
 DECODERS = (*families.DECODERS, "llama", "mixtral")
 # These reach the CPU kernels. A copy of "fused" is large enough to draft in int8.

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ... import compat
-from ...heads import eagle3_layouts
-from ...heads.files import Saved
+from ...drafters.heads import eagle3_layouts
+from ...drafters.heads.files import Saved
+from ...runners import compat
 from ..arguments import HeadTrainingArguments
 from ..card import head_card
 from ..evaluation import mean

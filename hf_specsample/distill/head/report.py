@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ...text.tables import markdown
+from ...tools.text.tables import markdown
 from ..evaluation import Totals, mean
 from ..report import against_no_draft, scope, speed_rows
 from ..timing import Speed

@@ -11,8 +11,8 @@ import torch
 import transformers as tf
 from torch import Tensor, nn
 
-from ... import compat
-from ...heads.eagle3_network import Eagle3Head, Eagle3Settings, default_taps
+from ...drafters.heads.eagle3_network import Eagle3Head, Eagle3Settings, default_taps
+from ...runners import compat
 from ..arguments import HeadTrainingArguments
 from ..layers import merged_weight
 from ..samples import Sample

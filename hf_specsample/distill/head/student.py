@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import compat
-from ...heads import eagle3_layouts
-from ...heads.eagle3_network import Eagle3Head
+from ...drafters.heads import eagle3_layouts
+from ...drafters.heads.eagle3_network import Eagle3Head
+from ...runners import compat
 from ..arguments import HeadTrainingArguments
 from ..losses import LOSSES
 from ..samples import Sample

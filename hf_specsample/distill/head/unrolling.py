@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...heads.eagle3_network import Eagle3Head, attention
+from ...drafters.heads.eagle3_network import Eagle3Head, attention
 from ..samples import Sample
 
 

@@ -7,8 +7,8 @@ import torch
 import transformers as tf
 from torch import nn
 
-from ... import compat
 from ...kernels.faults import attempt, loading
+from .. import compat
 from ..changes import functions_behind
 from .projections import plain_layer
 from .swap import is_inference, is_large_matrix, is_swapping, own_state

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import transformers as tf
 from torch import Tensor, nn
 
-from ... import compat
+from .. import compat
 from ..changes import mark
 
 _FEWEST_LINES = 16  # that fill the widest vector

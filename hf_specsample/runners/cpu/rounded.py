@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import compat
 from ...kernels import int4
 from ...kernels.linear import PACKED, Matrix, product
+from .. import compat
 from ..views import without_hooks
 from .projections import Projection
 from .swap import is_long_prompt

@@ -11,10 +11,11 @@ import torch
 import transformers as tf
 from torch import Tensor, nn
 
-from ... import compat, notices
+from ... import notices
 from ...kernels import int4, int8
 from ...kernels.linear import Matrix
 from ...memory import memory_of
+from .. import compat
 from .progress import progress_bar
 from .projections import Projection, projections_of
 from .rounded import RoundedModel

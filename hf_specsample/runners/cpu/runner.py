@@ -9,10 +9,10 @@ import torch
 import transformers as tf
 from torch import Tensor
 
-from ... import compat
 from ...kernels.linear import Matrix
 from ...kernels.stack import Layer, Norm, Stack, Tokens, cache_records
 from ...kernels.tensors import is_dense
+from .. import compat
 from ..base import Feed, Runner, Scored
 from ..store import KVStore
 from .rounded import RoundedLayer

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import compat
 from ...kernels import attention, linear
 from ...kernels.linear import STORAGE, Matrix
 from ...kernels.tensors import NUMBERS, is_dense, is_plain, torch_has_matrix_units
@@ -14,6 +13,7 @@ from ...kernels.workers import emitter
 from ...kernels.workers.attention import attention_worker
 from ...kernels.workers.few_rows import multiples_worker
 from ...kernels.workers.tiles import PANEL
+from .. import compat
 from ..switches import Switch
 from .swap import FastPath, is_inference, is_long_prompt, is_swapping
 

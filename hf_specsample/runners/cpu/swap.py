@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ... import compat
 from ...kernels.faults import attempt, loading
 from ...memory import lock
+from .. import compat
 
 _SMALLEST = 1 << 16  # weights of a matrix; below this a kernel's call costs more than it saves
 _LONGEST_BLOCK = 65  # tokens of a row, beyond which a prompt gets kernels of its own

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from ... import compat
 from ...memory import lock
+from .. import compat
 
 SWITCH = "HF_SPECSAMPLE_GRAPHS"
 DEVICE_TYPES = {"cuda"}

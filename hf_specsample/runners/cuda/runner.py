@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ... import compat
 from ...notices import is_out_of_memory, survived
 from ...sampling.distance import distance
+from .. import compat
 from ..base import Feed, Scored
 from ..devices import upload
 from ..modules import ModulesRunner, Network, PassCache

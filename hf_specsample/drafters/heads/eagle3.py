@@ -1,0 +1,121 @@
+"""Drafting with an EAGLE-3 head."""
+
+import functools
+from typing import Any
+
+import torch
+import transformers as tf
+from torch import Tensor
+
+from ...kernels.faults import attempt, loading
+from ...runners import compat
+from ...runners.base import Feed, Runner
+from ...runners.cpu import obstacles
+from ...runners.cpu.swap import is_large_matrix
+from ...runners.modules import PassCache, Window, additive
+from ...runners.store import KVStore
+from ...sampling.vocabulary import embeddable
+from ..draft import Draft
+from .base import CARRIED, Guesses, HeadDrafter
+from .eagle3_network import Eagle3Head, default_taps
+from .tapping import lent, raw_embeddings, require_fit
+
+_KIND = "EAGLE-3 head"
+
+
+class Eagle3Network:
+    """A head with what it borrows from a target. A feed's states are from `head.fuse`, or the `CARRIED` ones."""
+
+    def __init__(self, head: Eagle3Head, target: tf.PreTrainedModel) -> None:
+        self.head = head
+        self.embedding = head.embed_tokens or target.get_input_embeddings()
+        self.output = head.lm_head or target.get_output_embeddings()
+
+    def __call__(self, feed: Feed, cache: PassCache) -> tuple[Tensor, dict[int, Tensor]]:
+        assert feed.states is not None
+        mask = additive(cache.seen(0, Window()), feed.states.dtype)
+        normed, carried = self.head(self.embeddings(feed.ids), feed.states, cache.positions, mask, cache)
+        return self.logits(normed), {CARRIED: carried}
+
+    def embeddings(self, ids: Tensor) -> Tensor:
+        ids = embeddable(ids, self.embedding.weight.shape[0])
+        return raw_embeddings(self.embedding, ids).to(self.head.device, self.head.dtype)
+
+    def logits(self, normed: Tensor) -> Tensor:
+        """In the target's vocabulary."""
+        head = self.head
+        logits = lent(self.output, normed).to(normed.device) if head.lm_head is None else head.lm_head(normed)
+        if head.d2t is None:
+            return logits
+        ids = head.target_ids()
+        everything = logits.new_full((*logits.shape[:2], head.config.vocab_size), -torch.inf)
+        return everything.index_copy_(2, ids, logits[..., ids] if head.lm_head is None else logits)
+
+
+class Eagle3Drafter(HeadDrafter):
+    @staticmethod
+    def require_fit(head: Eagle3Head, target: tf.PreTrainedConfig) -> None:
+        settings, taps = head.settings, _taps(head, target)
+        require_fit(_KIND, target, settings.target_hidden_size, head.config.vocab_size, taps)
+        if head.config.hidden_size != settings.target_hidden_size and (missing := _borrowed(head)):
+            raise ValueError(f"this {_KIND} lacks weights: {missing[0]}, and the target's are of another size")
+        if _layer_count(target) in taps and not compat.SELECTS_HIDDEN_STATES:
+            raise compat.too_old(f"this {_KIND} reads the state before the target's last norm")
+
+    def _wanted(self) -> tuple[tuple[int, ...], dict[str, Any]]:
+        model = self._lender() if _borrowed(self._head) else self._target
+        taps = _taps(self._head, model.config)
+        return taps, compat.BEFORE_THE_NORM if _layer_count(model.config) in taps else {}
+
+    def _empty_stores(self, rows: int) -> list[Any]:
+        return [KVStore((), rows)]  # its layers take one mask, and each cuts its own window from that
+
+    def _runner(self, store: KVStore, depth: int) -> Runner:
+        network = self._network
+        if network.head is self._head:
+            return self._on_modules(network, store, network.embedding, network.output)
+        with loading():
+            from .eagle3_fused import fused_runner
+
+        return fused_runner(network, store)
+
+    @functools.cached_property
+    def _network(self) -> Eagle3Network:
+        rounded = attempt(functools.partial(_int8_view, self._head)) if self._kernels else None
+        return Eagle3Network(rounded or self._head, self._target)
+
+    def _guesses(self, draft: Draft) -> Guesses:
+        context, (batch,) = self._context, self._batches
+        states = self._network.head.fuse(context.states())
+        scored = batch.run(self._following(draft, 1), states=states)
+        context.mark_read(states.shape[1])
+        while True:  # each further guess is from the head's own state
+            yield scored.logits[:, -1]
+            scored = batch.run(self._following(draft, 1), states=scored.states[CARRIED][:, -1:])
+
+
+def _int8_view(head: Eagle3Head) -> Any:
+    """None if the head must run through its own modules."""
+    config = head.config
+    if head.device.type != "cpu" or not any(map(is_large_matrix, head.modules())) or config.hidden_act != "silu":
+        return None
+    turns_all = head.turns(torch.zeros((1, 1), device=head.device))[0].shape[-1] == config.head_dim
+    depths = config.hidden_size, config.intermediate_size, config.num_attention_heads * config.head_dim
+    if not turns_all or obstacles.in_code(head) or obstacles.in_sizes(config.head_dim, depths, head.dtype):
+        return None
+    with loading():
+        from ...runners.cpu.rounding import rounded_model
+
+    return rounded_model(head, bits=8).view
+
+
+def _taps(head: Eagle3Head, target: tf.PreTrainedConfig) -> tuple[int, ...]:
+    return head.settings.taps or default_taps(_layer_count(target))
+
+
+def _layer_count(target: Any) -> int:
+    return target.get_text_config(decoder=True).num_hidden_layers
+
+
+def _borrowed(head: Eagle3Head) -> list[str]:
+    return [f"{name}.weight" for name in ("embed_tokens", "lm_head") if getattr(head, name) is None]

@@ -1,0 +1,101 @@
+"""The one interface to a planner, and the fixed length."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from ...drafters.base import Drafter
+from ...drafters.draft import Draft
+from ...drafters.guarded import Guarded
+from ...drafters.rows import Rows
+from ...runners.base import Scored
+from ...stats import SpeculativeStats
+from .clock import Clock
+from .tally import Tally
+
+Offers = dict[Guarded, Draft]  # the drafts of the free drafters that have one
+
+_SURE = 0.55  # the confidence from which a free draft goes before a model's
+_BUCKETS = (0, 3, 7, 15)  # draft lengths
+
+
+class Planner:
+    """It drafts as much as there is room for. No choice hangs on the clock, so a seed reproduces under every rule."""
+
+    def __init__(
+        self, drafters: Sequence[Guarded], clock: Clock, stats: SpeculativeStats, buckets: Sequence[int] = ()
+    ) -> None:
+        """A compiled target gets drafts of the lengths in `buckets` only, as each width has a graph of its own."""
+        self._buckets = buckets
+        self._drafters = drafters
+        self._clock = clock
+        self._stats = stats
+        self.tallies: dict[Drafter, Tally] = defaultdict(Tally)  # of the costly drafters
+        self._running: tuple[Drafter, int, int] | None = None  # this round's, its rows, and the tokens accepted before
+
+    def draft(self, rows: Rows, room: int) -> Draft:
+        """This round's draft, of at most `room` columns, from the drafter that suits it best."""
+        self._clock.start()
+        room = max((length for length in self._buckets if length <= room), default=room)
+        working = [drafter for drafter in self._drafters if room and not drafter.has_failed]
+        if not working:
+            return rows.draft(0)
+        offers = {drafter: rows.draft(room) for drafter in working if drafter.is_free}
+        for drafter, offer in offers.items():
+            drafter.propose(rows, offer)
+        self._clock.lap()
+        offers = {drafter: offer for drafter, offer in offers.items() if offer.length}
+        draft = self._choose(rows, rows.draft(room), offers, [drafter for drafter in working if not drafter.is_free])
+        if missing := self._bucket(draft.length) - draft.length:
+            filler = draft.ids[:, -1:].expand(-1, missing)
+            draft.add(filler, torch.zeros_like(filler))
+        return draft
+
+    def _bucket(self, length: int) -> int:
+        return min((bucket for bucket in self._buckets if bucket >= length), default=length)
+
+    def observe(self, rows: Rows, scored: Scored) -> None:
+        """Follows every pass of the target."""
+        laps, scoring = self._clock.stop()
+        self._stats.draft_seconds += sum(laps)
+        self._stats.target_seconds += scoring
+        if self._running is not None:
+            drafter, guessing_rows, accepted_before = self._running
+            self.tallies[drafter].drafts += 1
+            self.tallies[drafter].accepted += (self._stats.accepted - accepted_before) / guessing_rows
+            self._running = None
+        self._learn(rows, scored, laps[1:], scoring)
+
+    def _run(self, drafter: Guarded, rows: Rows, draft: Draft) -> None:
+        """Have a costly drafter fill `draft`."""
+        drafter.propose(rows, draft)
+        if guessing_rows := int(draft.open[:, : draft.length].any(1).sum()):
+            self._running = drafter, guessing_rows, self._stats.accepted
+
+    def _choose(self, rows: Rows, draft: Draft, offers: Offers, costly: list[Guarded]) -> Draft:
+        """One of the `offers`, or the empty `draft`, which one of the `costly` drafters may fill."""
+        for offer in offers.values():
+            confidence = confidence_in(offer)
+            firsts = [row[needed][0] for row, needed in zip(confidence, offer.open, strict=True) if needed.any()]
+            if not costly or min(firsts, default=0) >= _SURE:
+                return offer
+        if costly:
+            self._run(costly[0], rows, draft)
+            self._clock.lap()
+        return draft
+
+    def _learn(self, rows: Rows, scored: Scored, steps: list[float], scoring: float) -> None:
+        """A fixed length has nothing to learn from the seconds of a round's `steps` and its `scoring`."""
+
+
+def bucket_lengths(longest: int) -> list[int]:
+    return [*(length for length in _BUCKETS if length < longest), longest]
+
+
+def confidence_in(draft: Draft) -> np.ndarray:
+    """[batch, room], with 0 past the draft's end."""
+    confidence = np.zeros(draft.open.shape)
+    confidence[:, : draft.length] = torch.stack(draft.confidence, 1).tolist()
+    return confidence

@@ -1,0 +1,278 @@
+"""The tuned length: each round takes the drafter and the length that are worth most, which may be none.
+
+An estimate is corrected only by running what it is about, so the losers are probed. Each drafter earns a small share
+of the time as credit, and a probe is charged what it loses against the round that it displaced.
+"""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...drafters.draft import Draft
+from ...drafters.guarded import Guarded
+from ...drafters.rows import Rows
+from ...runners.base import Scored
+from ...runners.devices import download
+from . import worth
+from .costs import step_seconds
+from .experience import PAUSE, Experience
+from .planner import Offers, Planner, confidence_in
+
+LONGEST = 23
+_FIRST_MEASUREMENTS = 2  # of passes, and of a drafter's steps, before their cost is believed
+_STEPS_KEPT = 16
+# Once in so many rounds comes a plain pass, the yardstick for all others, and once a wider pass than seems to pay.
+_CYCLE = 96
+_PROBE_LENGTH = 2  # the first step also catches up on the text, so only the second shows what a step costs
+_COSTLY_SHARE = 0.015  # of the time, for probing the costly drafters
+_FREE_SHARE = 0.005  # and the free ones, whose probes only time the target's pass
+_PASSES_TO_RECORD = 2  # a compiled target warms up and then records a graph, for each width and each new cache
+
+_USUAL_REPLY = 128  # tokens; a reply that can end at any time is expected to go on for this, and its length so far
+_READING_PRIOR = 2.0  # a small model reads less efficiently than its size says, until measured
+_TELLING_BACKLOG = 16  # a smaller one takes no longer than a step
+
+
+class _Probe(NamedTuple):
+    length: int
+    forgone: float  # the worth of the round that it displaces
+    passes: float  # the plain passes that it is expected to take
+
+
+class TunedPlanner(Planner):
+    def __init__(self, *args: Any, experience: Experience, may_discard: bool, rows_run_ahead: bool) -> None:
+        """`may_discard` says that the rule stays exact if a token is dropped for what it turned out to be."""
+        super().__init__(*args)
+        self._known = experience
+        self._may_discard = may_discard
+        self._rows_run_ahead = rows_run_ahead
+        self._prompt_length: int | None = None
+        self._prompt_pass = (0.0, 1)  # its seconds and columns
+        self._previous: Guarded | None = None  # who drafted the previous round, and so has no backlog
+        self._passes: Counter[int] = Counter()  # by width
+        self._forget_round()
+
+    def _forget_round(self) -> None:
+        """These carry a round's choice over to `_learn`."""
+        self._drafter: Guarded | None = None
+        self._probe: _Probe | None = None
+        self._backlog = 0.0
+        self._steps = 0  # of a costly drafter
+        self._forecast = 0.0
+        self._guesses: dict[Guarded, tuple[Tensor, Tensor, np.ndarray]] = {}
+
+    def _choose(self, rows: Rows, draft: Draft, offers: Offers, costly: list[Guarded]) -> Draft:
+        known = self._known
+        self._guesses = {drafter: _guesses_in(offer) for drafter, offer in offers.items()}
+        if known.scoring.measured < _FIRST_MEASUREMENTS or known.scoring.measured % _CYCLE == _CYCLE - 1:
+            return draft
+        chances = {drafter: np.full(draft.open.shape, known.acceptance[drafter.name].typical()) for drafter in costly}
+        for drafter, offer in offers.items():
+            chances[drafter] = known.acceptance[drafter.name].chances(confidence_in(offer))
+        chosen, self._probe = self._pick(chances, rows, draft)
+        self._drafter = chosen
+        if chosen is None:
+            return draft
+        if chosen.is_free:
+            draft = offers[chosen]
+            draft.cut(self._probe.length if self._probe else self._best_cut(chosen, chances[chosen], draft))
+        else:
+            self._fill(chosen, chances[chosen], rows, draft)
+        self._forecast = self._reach(chances[chosen], draft)[: draft.length].sum()
+        return draft
+
+    def _pick(
+        self, chances: dict[Guarded, np.ndarray], rows: Rows, draft: Draft
+    ) -> tuple[Guarded | None, _Probe | None]:
+        """The drafter that is worth most, or a loser whose probe is due, or None."""
+        repaying = [drafter for drafter in chances if self._repays(drafter, chances[drafter], rows, draft)]
+        worths = {drafter: self._worth(drafter, chances[drafter], draft) for drafter in repaying}
+        best = max((by_length.max() for by_length in worths.values()), default=0.0)
+        winner = next((drafter for drafter, by_length in worths.items() if 0 < by_length.max() == best), None)
+        for loser in (drafter for drafter in chances if drafter is not winner):
+            if winner and loser.is_free:
+                continue  # its guesses are judged without a pass, and the winner's passes are timed
+            is_owed = not winner and loser in repaying and self._is_unmeasured(loser)
+            if is_owed or self._affords_probe(loser, best, rows):
+                del self._known.steps[loser.name][:-_FIRST_MEASUREMENTS]  # or stale ones would outvote the probe
+                return loser, self._probe_of(loser, _PROBE_LENGTH, best, rows, draft)
+        if winner and self._known.scoring.measured % _CYCLE == _CYCLE // 2:
+            return winner, self._probe_of(winner, 2 * int(worths[winner].argmax()) + 1, best, rows, draft)
+        return winner, None
+
+    def _affords_probe(self, drafter: Guarded, forgone: float, rows: Rows) -> bool:
+        """If so, credit beyond the price lapses, so that probes do not come in bursts."""
+        known = self._known
+        # The stored cost of reading may be the very estimate that is wrong.
+        rate = min(self._reading_rate(drafter), self._reading_prior())
+        price = drafter.backlog(rows) * rate / known.scoring.seconds()[0] + forgone / known.pass_price
+        # It may borrow what the reply will earn, as a probe is of most use at the start.
+        loan = self._share(drafter) * min(self._to_come(rows), _USUAL_REPLY) / known.pass_price
+        if known.credit[drafter.name] + loan < price:
+            return False
+        known.credit[drafter.name] = min(known.credit[drafter.name], price)
+        return True
+
+    def _probe_of(self, drafter: Guarded, length: int, forgone: float, rows: Rows, draft: Draft) -> _Probe:
+        length = min(length, draft.room)
+        pass_seconds = self._pass_seconds(draft)
+        reading = drafter.backlog(rows) * self._reading_rate(drafter)
+        seconds = reading + length * step_seconds(self._known.steps[drafter.name]) + pass_seconds[length]
+        return _Probe(length, forgone, seconds / pass_seconds[0])
+
+    def _share(self, drafter: Guarded) -> float:
+        alike = sum(other.is_free == drafter.is_free for other in self._drafters)
+        return (_FREE_SHARE if drafter.is_free else _COSTLY_SHARE) / alike
+
+    def _fill(self, drafter: Guarded, chances: np.ndarray, rows: Rows, draft: Draft) -> None:
+        """Run a costly drafter. Each column's confidence replaces its forecast in `chances`."""
+        probe = self._probe
+        least = _PROBE_LENGTH if probe or self._is_unmeasured(drafter) else 1
+        judged = [0]
+
+        def wants_more(draft: Draft) -> bool:
+            if draft.length:
+                self._clock.lap()
+                judged.append(draft.length)
+                confidence = np.array(draft.confidence[-1].tolist())
+                chances[:, draft.length - 1] = self._known.acceptance[drafter.name].chances(confidence)
+            if draft.length < least:
+                return True
+            if rows.end_in(draft):
+                return False
+            if probe:
+                return draft.length < probe.length
+            return bool(self._worth(drafter, chances, draft)[draft.length :].argmax() > 0)
+
+        best = probe.length if probe else int(self._worth(drafter, chances, draft).argmax())
+        draft.planned = min(max(best, least), draft.room)
+        draft.judge = wants_more
+        self._backlog = drafter.backlog(rows)
+        self._run(drafter, rows, draft)
+        if draft.length != judged[-1] or not draft.length:
+            self._clock.lap()
+        if draft.length:
+            self._guesses[drafter] = _guesses_in(draft)
+        else:
+            self._known.acceptance[drafter.name].observe(chances[:1, 0], np.zeros(1))  # no guess is a miss
+        self._steps = max(draft.length, 1)
+        # A probe is scored whole, as it must also show whether a wider pass has become cheaper.
+        if self._may_discard and not probe and judged[-1]:
+            draft.cut(self._best_cut(drafter, chances, draft))
+
+    def _best_cut(self, drafter: Guarded, chances: np.ndarray, draft: Draft) -> int:
+        """How many of the drafted columns pay for widening the target's pass."""
+        gains = self._gains(chances, draft)
+        _, width_prices = self._prices(draft)
+        values = worth.by_length(gains, 0.0, width_prices)
+        if drafter.is_free:
+            values += worth.left_for_next(gains, self._known.pass_price, width_prices)
+        return int(values[: draft.length + 1].argmax())
+
+    def _repays(self, drafter: Guarded, chances: np.ndarray, rows: Rows, draft: Draft) -> bool:
+        """Whether the tokens still to come can repay the time that `drafter` needs to catch up on the text."""
+        pass_seconds = self._pass_seconds(draft)
+        reading = drafter.backlog(rows) * self._reading_rate(drafter)
+        if reading <= pass_seconds[0]:
+            return True
+        step = step_seconds(self._known.steps[drafter.name])
+        return reading <= self._to_come(rows) * worth.seconds_saved(self._gains(chances, draft), step, pass_seconds)
+
+    def _to_come(self, rows: Rows) -> int:
+        to_come = rows.max_length - rows.length
+        so_far = rows.length - (self._prompt_length or 0)
+        return min(to_come, _USUAL_REPLY + so_far) if rows.may_end_early else to_come
+
+    def _reading_rate(self, drafter: Guarded) -> float:
+        """Seconds for each token of backlog."""
+        return self._known.backlog_seconds.get(drafter.name, self._reading_prior())
+
+    def _reading_prior(self) -> float:
+        seconds, columns = self._prompt_pass
+        return _READING_PRIOR * max(seconds - self._known.scoring.seconds()[0], 0.0) / columns
+
+    def _worth(self, drafter: Guarded, chances: np.ndarray, draft: Draft) -> np.ndarray:
+        rate, width_prices = self._prices(draft)
+        step_price = rate * step_seconds(self._known.steps[drafter.name])
+        return worth.by_length(self._gains(chances, draft), step_price, width_prices)
+
+    def _prices(self, draft: Draft) -> tuple[float, np.ndarray]:
+        """In tokens: of a second, and by length, of a pass that much wider than a plain one."""
+        seconds = self._pass_seconds(draft)
+        rate = self._known.pass_price / seconds[0]
+        return rate, rate * (seconds - seconds[0])
+
+    def _pass_seconds(self, draft: Draft) -> np.ndarray:
+        return self._known.scoring.seconds()[[self._bucket(length) for length in range(draft.room + 1)]]
+
+    def _gains(self, chances: np.ndarray, draft: Draft) -> np.ndarray:
+        """The tokens that each column is expected to add."""
+        return self._reach(chances, draft) * (self._known.trust if len(chances) > 1 else 1.0)
+
+    def _reach(self, chances: np.ndarray, draft: Draft) -> np.ndarray:
+        return worth.reach(chances, draft.open, rows_run_ahead=self._rows_run_ahead)
+
+    def _is_unmeasured(self, drafter: Guarded) -> bool:
+        return not drafter.is_free and len(self._known.steps[drafter.name]) < _FIRST_MEASUREMENTS
+
+    def _learn(self, rows: Rows, scored: Scored, steps: list[float], scoring: float) -> None:
+        known = self._known
+        width = scored.end - scored.start
+        if self._prompt_length is None:
+            self._prompt_length = scored.end
+            self._prompt_pass = scoring, max(width, 1)
+            return
+        start = scored.start + 1  # the pass began with the last committed token
+        texts = [text[start:] for text in rows.texts]
+        for drafter, (tokens, confidence, needs_guess) in self._guesses.items():
+            known.note_guesses(drafter.name, tokens.numpy(), confidence.numpy(), needs_guess, texts)
+        drafting = self._learn_steps(self._drafter, steps, self._steps) if self._drafter and self._steps else 0.0
+        self._passes[width] += 1
+        if not self._buckets or self._passes[width] > _PASSES_TO_RECORD:
+            known.scoring.observe(width, scoring)
+            self._settle(width, rows.length - start, (scoring + drafting) / known.scoring.seconds()[0])
+        if width > 1:
+            known.note_gain(rows.length - start - 1, self._forecast)
+        self._previous = self._drafter
+        self._forget_round()
+
+    def _settle(self, width: int, committed: int, passes: float) -> None:
+        """A round took as long as that many plain `passes`. A probe is charged its loss, and other rounds earn."""
+        known = self._known
+        if self._drafter and self._probe:
+            passes = min(passes, PAUSE * self._probe.passes)  # one stall must not put off the next probe for good
+            known.credit[self._drafter.name] -= passes - 1 + (1 + self._probe.forgone - committed) / known.pass_price
+            return
+        known.note_speed(width, committed, passes)
+        for drafter in self._drafters:
+            known.credit[drafter.name] += self._share(drafter) * min(passes, PAUSE * width)
+
+    def _learn_steps(self, drafter: Guarded, laps: list[float], length: int) -> float:
+        """Returns the seconds that count against this round. Catching up counts only against a probe."""
+        known = self._known
+        is_first = not known.steps[drafter.name]  # its very first lap also loads kernels and copies weights
+        if drafter is self._previous:
+            # A drafter that fills its draft at once has one lap for all its columns.
+            steps = laps if len(laps) >= length else [sum(laps) / length] * length
+        else:
+            steps = laps[1:]
+            self._learn_reading(drafter, laps[0], is_first=is_first)
+        known.steps[drafter.name] = (known.steps[drafter.name] + steps)[-_STEPS_KEPT:]
+        has_read_much = drafter is not self._previous and self._backlog >= _TELLING_BACKLOG
+        return sum(steps if is_first or (has_read_much and not self._probe) else laps)
+
+    def _learn_reading(self, drafter: Guarded, seconds: float, *, is_first: bool) -> None:
+        """A first lap, or one with little to read, holds other costs too. So it can only lower the estimate."""
+        if not self._backlog:
+            return
+        rate = seconds / self._backlog
+        if rate < self._reading_rate(drafter) or (self._backlog >= _TELLING_BACKLOG and not is_first):
+            self._known.backlog_seconds[drafter.name] = rate
+
+
+def _guesses_in(draft: Draft) -> tuple[Tensor, Tensor, np.ndarray]:
+    """Its tokens and confidence on their way to the host, and where they are guesses."""
+    return download(draft.tokens), download(torch.stack(draft.confidence, 1)), draft.open

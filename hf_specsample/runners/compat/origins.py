@@ -1,0 +1,89 @@
+"""Whose code a module runs: a library's own, or a user's."""
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from transformers.activations import SiLUActivation
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from .modules import FORWARD_NAMES
+
+LLAMA_FAMILY = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3", "smollm3": "SmolLM3"}
+
+
+STOCK_SDPA = sdpa_attention_forward
+_OURS = __name__.partition(".")[0]
+_QUANTISERS = ("bitsandbytes", "compressed_tensors", "torchao", "optimum", "hqq", "gptqmodel", "awq", "auto_round")
+_UPSTREAM = {_OURS, "torch", "transformers", "kernels", "accelerate", "peft", *_QUANTISERS}
+_LLAMA_SOURCES = {f"transformers.models.{kind}.modeling_{kind}": prefix for kind, prefix in LLAMA_FAMILY.items()}
+
+
+def overrides() -> list[Any]:
+    """The attention functions and torch's function modes that are in force, but for our own."""
+    modes = [type(mode) for mode in torch.overrides._get_current_function_mode_stack()]
+    found = [*ALL_ATTENTION_FUNCTIONS.values(), *modes]
+    return [STOCK_SDPA if _home(value) == _OURS else value for value in found]
+
+
+def has_users_forward(module: torch.nn.Module, state: Mapping[str, Any]) -> bool:
+    """Whether `state`, its attributes, has a `forward` that no library put there."""
+    if (hook := state.get("_hf_hook")) is not None and not all(map(is_upstream, getattr(hook, "hooks", [hook]))):
+        return True
+    own = type(module).forward
+    return not all(is_upstream(state.get(name), end=own) for name in FORWARD_NAMES)
+
+
+@contextlib.contextmanager
+def sdpa_replaced(function: Callable[..., Any]) -> Iterator[None]:
+    """Unless someone else has replaced it."""
+    if ALL_ATTENTION_FUNCTIONS["sdpa"] is STOCK_SDPA:
+        ALL_ATTENTION_FUNCTIONS["sdpa"] = function
+    try:
+        yield
+    finally:
+        if ALL_ATTENTION_FUNCTIONS["sdpa"] is function:
+            del ALL_ATTENTION_FUNCTIONS["sdpa"]
+
+
+def is_upstream(code: Any, end: Any = None) -> bool:
+    """Whether a function, class or object, and all that it wraps down to `end`, is a library's and not a user's."""
+    while code is not None and (code := getattr(code, "__func__", code)) is not end:
+        if _home(code) not in _UPSTREAM:
+            return False
+        code = getattr(code, "__wrapped__", None)
+    return True
+
+
+def _home(code: Any) -> str:
+    """Its package. `functools.wraps` copies a function's `__module__`, but not its globals."""
+    code = code.func if isinstance(code, functools.partial) else code
+    if inspect.isfunction(code := getattr(code, "__func__", code)):
+        return code.__globals__.get("__name__", "").partition(".")[0]
+    return (code if isinstance(code, type) else type(code)).__module__.partition(".")[0]
+
+
+def is_llama_decoder(module: torch.nn.Module) -> bool:
+    kind = type(module)
+    return kind.__module__ in _LLAMA_SOURCES and kind.__name__ == f"{_LLAMA_SOURCES[kind.__module__]}Model"
+
+
+def has_stock_parts(layer: torch.nn.Module, is_projection: Callable[[torch.nn.Module], bool]) -> bool:
+    """Whether `layer` is of the Llama family, and made of exactly the classes that transformers gives it."""
+    if (prefix := _LLAMA_SOURCES.get(type(layer).__module__)) is None:
+        return False
+    source, parts = sys.modules[type(layer).__module__], dict(layer.named_modules(remove_duplicate=False))
+    norms = ["input_layernorm", "post_attention_layernorm"]
+    norms += ["self_attn.q_norm", "self_attn.k_norm"] if prefix == "Qwen3" else []
+    expected = {"": "DecoderLayer", "self_attn": "Attention", "mlp": "MLP"} | dict.fromkeys(norms, "RMSNorm")
+    return (
+        all(type(parts.get(name)) is getattr(source, prefix + kind) for name, kind in expected.items())
+        and sum(name.endswith("norm") for name in parts) == len(norms)
+        and all(is_projection(part) for name, part in parts.items() if name.endswith("_proj"))
+        and type(parts.get("mlp.act_fn")) in (torch.nn.SiLU, SiLUActivation)
+    )

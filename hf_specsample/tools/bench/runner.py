@@ -1,0 +1,127 @@
+"""Running every mode on every batch, and comparing their texts."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from ...plugin.entry import disable
+from ..text.escaping import one_line
+from . import forecast, matching
+from .modes import Mode
+from .timing import Run, Trial, take_turns, time_call
+from .workload import Batch
+
+_WARM_UP_TOKENS = 12
+_LOG_REDRAW_SECONDS = 30  # a log keeps every redraw of the progress bar
+
+
+@dataclass
+class Results:
+    modes: list[Mode]
+    batches: list[Batch]
+    trials: list[Trial] = field(default_factory=list)  # their jobs are the batches
+    differences: dict[Mode, list[dict[str, Any]]] = field(default_factory=dict)  # of the modes that were compared
+    notes: list[str] = field(default_factory=list)
+
+
+class Benchmark:
+    def __init__(
+        self, target: Any, modes: Sequence[Mode], batches: Sequence[Batch], settings: dict[str, Any], seed: int = 0
+    ) -> None:
+        """`settings` go to every call of `generate`. Disables `target`, so that the stock modes are stock."""
+        self._target = disable(target)
+        self._settings = settings
+        self._seed = seed
+        self.results = Results(list(modes), list(batches))
+
+    def run(
+        self,
+        repeats: int,
+        warm_up_tokens: int | None = _WARM_UP_TOKENS,
+        announce: Callable[[float], None] | None = None,
+    ) -> Results:
+        """`self.results` holds every finished trial even if this raises.
+
+        With `warm_up_tokens=None` each mode warms up on a whole call, as compiled ones need.
+        After the warm-up, `announce` is told how many seconds the rest should take.
+        """
+        results = self.results
+        self._drop_assisted_in_batches()
+        calls = len(results.modes) * (1 + repeats * len(results.batches))
+        pause = 0 if sys.stderr.isatty() else _LOG_REDRAW_SECONDS
+        with tqdm(total=calls, unit="call", leave=False, mininterval=pause, miniters=1, smoothing=0) as bar:
+            measure = functools.partial(self._time, bar)
+            warm_up = Batch("warm-up", self._warm_up_inputs(warm_up_tokens))
+            (first,) = take_turns(measure, results.modes, [warm_up])
+            if announce is not None:
+                bar.clear()
+                warm_ups = {mode: first.runs[mode] for mode in results.modes}
+                announce(repeats * forecast.seconds_a_repeat(self._target, warm_ups, results.batches, self._settings))
+            for trial in take_turns(measure, results.modes, results.batches, repeats=repeats):
+                runs = {mode: trial.runs[mode] for mode in results.modes}
+                results.trials.append(trial._replace(runs=runs))
+                self._compare(runs, results.batches[trial.job])
+        return results
+
+    def _drop_assisted_in_batches(self) -> None:
+        assisted = [mode for mode in self.results.modes if mode.kind == "assisted"]
+        if assisted and len(self.results.batches[0].main_input) > 1:
+            self.results.modes = [mode for mode in self.results.modes if mode not in assisted]
+            self.results.notes.append("assisted did not run: stock assisted generation refuses batches")
+
+    def _warm_up_inputs(self, tokens: int | None) -> dict[str, Any]:
+        """A cut prompt, which a tuned length has every draft read, so that none starts cold in a timed call."""
+        inputs = self.results.batches[0].inputs
+        if tokens is None:
+            return inputs
+        every = range(self.results.batches[0].length)
+        # The first column keeps a decoder's padding, for which the first call pays a self-check of its own.
+        columns = list(every[:tokens]) if self._target.config.is_encoder_decoder else [0, *every[-tokens:][1:]]
+        length = min(tokens, self._settings["max_new_tokens"])
+        if self.results.batches[0].is_text:
+            inputs = {name: value[:, columns] for name, value in inputs.items()}
+        return inputs | {"max_new_tokens": length, "min_new_tokens": length}
+
+    def _time(self, bar: Any, mode: Mode, batch: Batch) -> Run | None:
+        """None if the mode is dropped."""
+        bar.set_description(one_line(f"{batch.label}: {mode.name}"), refresh=sys.stderr.isatty())
+        try:
+            return time_call(self._target, mode, self._settings | batch.inputs, self._seed)
+        except Exception as error:
+            if mode.kind != "assisted":
+                raise
+            # It refuses many pairs that we take, and says so with errors of every type.
+            self.results.modes.remove(mode)
+            reason = f"{type(error).__name__}: {' '.join(str(error).split())}"
+            self.results.notes.append(f"{mode.name} is left out: stock assisted generation raised {reason}")
+            return None
+        finally:
+            bar.update()
+
+    def _compare(self, runs: dict[Mode, Run], batch: Batch) -> None:
+        plain = next((mode for mode in runs if mode.kind == "plain"), None)
+        if plain is None:
+            return
+        found = {}
+        for mode, run in runs.items():
+            if mode != plain and matching.promises_same_text(run, do_sample=bool(self._settings.get("do_sample"))):
+                known = [entry["batch"] for entry in self.results.differences.setdefault(mode, [])]
+                difference = matching.first_difference(runs[plain].tokens, run.tokens)
+                if difference and batch.label not in known:
+                    found[mode] = difference
+        if not found:
+            return
+        unknown = {"logit_gap": None, "near_tie": None}
+        entries = {mode: {"batch": batch.label, **dataclasses.asdict(found[mode]), **unknown} for mode in found}
+        for mode, entry in entries.items():  # recorded now, in case the slow part is interrupted
+            self.results.differences[mode].append(entry)
+        steps = 1 + max(difference.position for difference in found.values())
+        scores = matching.deciding_scores(self._target, batch.inputs | self._settings, self._seed, steps)
+        for mode, entry in entries.items():
+            entry["logit_gap"] = matching.logit_gap(scores, found[mode])
+            entry["near_tie"] = matching.is_near_tie(scores, found[mode], self._target.dtype)

@@ -1,0 +1,84 @@
+"""Heads on the CPU kernels."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from hf_specsample.drafters.heads.rounded import rounded_head
+from hf_specsample.kernels.fused_layer import FusedLayer
+from hf_specsample.kernels.int8_eagle3 import Int8Eagle3
+
+from ...oracle import plain
+from ...toys import WIDE, prompts
+from . import toys
+from .watching import run, steered
+
+SIZES = dict(WIDE, vocab_size=600, head_dim=64)
+
+
+def guesses(pair, inputs, text, fast):
+    first = dict(suppress_tokens=[token for token in range(600) if token not in text[:, 70]])  # whatever the rounding
+    with steered(text) as seen:
+        run(pair, dict(fast_kernels=fast), **inputs, max_new_tokens=5, **first)
+    return torch.stack([logits for *_, logits in seen[:3]]).nan_to_num(neginf=0)
+
+
+def assert_near(actual, expected):
+    assert (actual - expected).norm() < 0.06 * expected.norm()
+
+
+DEEP = dict(num_hidden_layers=2, layer_types=["sliding_attention", "full_attention"], attention_bias=True)
+DEEP |= dict(sliding_window=6, use_sliding_window=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "lengths", "settings"),
+    [
+        (torch.float32, (70, 20), dict(layer=SIZES)),
+        (torch.float32, (70, 66), dict(kind="qwen3", layer=SIZES | DEEP, fc_norm=True, norm_output=True)),
+        (torch.bfloat16, (70,), dict(layer=SIZES, norm_before_fc=True, norm_before_residual=True)),
+    ],
+)
+def test_the_int8_copy_guesses_as_the_head_does_and_the_target_stays_fused(monkeypatch, dtype, lengths, settings):
+    pair, inputs = toys.Pair(toys.llama(**SIZES).to(dtype), toys.eagle3(**settings).to(dtype)), prompts(*lengths)
+    text, products, fused = plain(pair.target, **inputs, max_new_tokens=5), [], []
+    product, layer = Int8Eagle3.__call__, FusedLayer.__call__
+    monkeypatch.setattr(Int8Eagle3, "__call__", lambda *args: products.append(1) or product(*args))
+    monkeypatch.setattr(FusedLayer, "__call__", lambda *args: fused.append(layer(*args)) or fused[-1])
+    expected = guesses(pair, inputs, text, fast=False)
+    assert not products
+    assert_near(guesses(pair, inputs, text, fast=True), expected)
+    assert products
+    assert all(states is not None for states in fused[-toys.LAYERS :]) and fused
+
+    with torch.no_grad():
+        pair.head.lm_head.weight.neg_()  # as further training would change it
+    assert_near(guesses(pair, inputs, text, fast=True), -expected)
+    head, pair.head = weakref.ref(pair.head), None
+    products.clear()
+    gc.collect()
+    assert head() is None
+
+
+@torch.no_grad()
+def test_a_head_with_a_partial_rotation_runs_without_an_int8_copy():
+    assert rounded_head(toys.eagle3(layer=SIZES)) is not None
+    pair = toys.Pair(toys.llama(**SIZES), toys.eagle3(layer=SIZES | dict(partial_rotary_factor=0.5)))
+    assert rounded_head(pair.head) is None
+    inputs = prompts(70)
+    text = plain(pair.target, **inputs, max_new_tokens=5)
+    assert_near(*(guesses(pair, inputs, text, fast) for fast in (True, False)))
+
+
+@pytest.mark.parametrize("kind", ["mtp", "gemma4", "dflash"])
+def test_the_other_kinds_guess_the_same_on_the_kernels(kind):
+    if kind == "mtp":
+        pair = toys.Pair(toys.with_mtp(**SIZES)[0], None)
+    elif kind == "gemma4":
+        pair = toys.Pair(*toys.gemma4(**SIZES, global_head_dim=64))
+    else:
+        pair = toys.Pair(toys.llama(**SIZES), toys.dflash(**SIZES))
+    inputs = prompts(70, 66)
+    text = plain(pair.target, **inputs, max_new_tokens=5)
+    torch.testing.assert_close(*(guesses(pair, inputs, text, fast) for fast in (True, False)), atol=0.02, rtol=0.02)
