@@ -160,7 +160,7 @@ class Target:
             self._move(self._choose(lambda: (self._stock.step_inputs(ids, 1), real), {}), real, surplus)
         limits = Limits(self.call, self.cache, self._prompt.shape[1], surplus)
         if self._adopted is None and self._longest:
-            # The limit goes first: the self-check's short text would reset a dynamic RoPE that the prompt has stretched.
+            # The limit goes first: the self-check's short text would reset a dynamic RoPE that is stretched.
             reason = limits.room(ids.shape[1], surplus)[1] or self._why_stock_cannot_score(limits)
             self.fallback = self._ranks.agree_on(reason)
         return limits

@@ -21,7 +21,7 @@ class Taps:
     """The hidden states that a pass must return."""
 
     layers: tuple[int, ...] = ()  # indices into transformers' `hidden_states`
-    arguments: Mapping[str, Any] = field(default_factory=dict)  # what else `forward` needs for them
+    arguments: dict[str, Any] = field(default_factory=dict)  # what else `forward` needs for them
 
 
 NO_TAPS = Taps()

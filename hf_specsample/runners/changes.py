@@ -44,7 +44,8 @@ def fingerprint(model: Any) -> tuple[Any, ...]:
 def users_modules(model: nn.Module) -> list[nn.Module]:
     """Those whose `forward` is not a library's. What they do may hang on their weights, or on any attribute."""
     modules = list(model.modules())
-    kinds = {kind for kind in set(map(type, modules)) if not compat.is_upstream(kind.forward)}
+    kinds: set[Any] = set(map(type, modules))
+    kinds = {kind for kind in kinds if not compat.is_upstream(kind.forward)}
     return [module for module in modules if type(module) in kinds]
 
 
@@ -129,7 +130,7 @@ def _hook(hook: Any) -> Any:
     return (hook.func, repr(hook.keywords)) if compat.is_peft_hook(hook) else _summary(hook)  # PEFT's are new each call
 
 
-def _summary(value: Any) -> Hashable:
+def _summary(value: Any) -> Any:
     """A stand-in that changes when `value` is replaced or switched. It does not keep `value` alive."""
     if isinstance(value, _SETTINGS):
         return value

@@ -129,7 +129,7 @@ def _steps(probe: Probe) -> Tensor:
 
 
 def _allowed(model: tf.PreTrainedModel, probe: Probe, steps: Tensor) -> float:
-    """The model's own rounding shows when its embeddings move by their last bit, as every later sum then rounds anew."""
+    """The model's own rounding shows when its embeddings move by their last bit: every later sum then rounds anew."""
     # A `forward` under autocast may hand its logits on as float32.
     used = [dtype for dtype in (torch.bfloat16, torch.float16) if torch.equal(steps.to(dtype).to(steps.dtype), steps)]
     used += [torch.bfloat16] if compat.rounds_float32(steps.device) else []

@@ -23,7 +23,7 @@ class Window(NamedTuple):
 
 
 class PassCache(tf.Cache):
-    """What a network is given as its cache for one pass. It reads nothing back from the device, so a graph can hold it."""
+    """A network's cache for one pass. It reads nothing back from the device, so a graph can hold it."""
 
     def __init__(self, store: KVStore, span: slice, table: Tensor, visible: dict[int, int]) -> None:
         """`span` are the rows of the store, and `visible` the slots that attention reads, for each of its windows.
@@ -128,7 +128,7 @@ class ModulesRunner(Runner):
         return self._network(feed, PassCache(self.store, span, table, visible))
 
     def _table(self, feed: Feed, span: slice) -> Tensor:
-        """All that a pass knows of its rows, for one transfer: positions, the mask, and each layout's first position."""
+        """All that a pass knows of its rows, for one transfer: positions, the mask, and each layout's `firsts`."""
         lengths = np.array([[row.length] for row in feed.rows])
         positions = np.maximum(lengths + feed.real.cumsum(1) - 1, 0)  # padding repeats the one before it
         firsts = [layout.firsts[span, None] for layout in self.store.layouts.values()]

@@ -77,7 +77,7 @@ class Saved:
                 return [path]
             if index := self.path(f"{file}.index.json"):
                 shards = sorted(set(self._json(index).get("weight_map", {}).values()))
-                return [tf.utils.cached_file(self.name, shard) for shard in shards]
+                return [self.path(shard) or f"{self.name}/{shard}" for shard in shards]  # a missing one fails by name
         return []
 
     @staticmethod

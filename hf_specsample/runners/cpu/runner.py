@@ -59,8 +59,9 @@ class CpuRunner(Runner):
         def unpacked(values: Tensor, width: int) -> Tensor:
             if is_whole:
                 return values.unflatten(0, feed.real.shape)[:, -width:]
-            grid, wanted = values.new_zeros(len(counts), width, values.shape[1]), columns >= feed.width - width
-            grid[rows[wanted], columns[wanted] - feed.width + width] = values[wanted]
+            grid = values.new_zeros(len(counts), width, values.shape[1])
+            (wanted,) = np.nonzero(columns >= feed.width - width)
+            grid[rows[wanted], columns[wanted] - feed.width + width] = values[torch.from_numpy(wanted)]
             return grid
 
         given = None if feed.states is None else packed(feed.states)

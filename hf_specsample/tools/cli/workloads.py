@@ -77,7 +77,7 @@ def _audio(args: argparse.Namespace) -> Workload:
     checkpoint = Checkpoint.find(args.target, args.trust_remote_code)
     if not compat.is_whisper(checkpoint.config):
         raise ValueError(f"--audio is for Whisper, and {args.target!r} is a {checkpoint.config.model_type} model")
-    extractor = tf.AutoFeatureExtractor.from_pretrained(checkpoint.base, trust_remote_code=args.trust_remote_code)
+    extractor = checkpoint.weights.load(tf.AutoFeatureExtractor)
     clips = [audio.read_clip(path, extractor) for path in chosen]
 
     def batches(models: Models) -> list[Batch]:
