@@ -37,6 +37,7 @@ class Result(NamedTuple):
     verdict: str
     reason: str = ""
     static: str = ""  # why a target that speculates does not with a static cache
+    runner: str = ""  # with the default cache, and why nothing faster ran
 
 
 def plain(model, **kwargs):
@@ -106,11 +107,12 @@ def judge(kind):
             (static if "cache_implementation" in case else default).append(actual.speculative_stats)
     if not default:
         return Result(UNBUILT)
+    runner = default[0].runner or "stock"
     if reason := first_fallback(default):
-        return Result(FALLS_BACK, reason)
+        return Result(FALLS_BACK, reason, runner=runner)
     if not any(stats.accepted for stats in default):
         return Result(WRONG, "no draft token was accepted")
-    return Result(SPECULATES, static=first_fallback(static) if static else "plain `generate` fails with one")
+    return Result(SPECULATES, static=first_fallback(static) if static else "plain `generate` fails with one", runner=runner)
 
 
 def first_fallback(calls):
