@@ -35,7 +35,7 @@ class Memory:
     rounding: dict[int, Any] = field(default_factory=dict)  # the lock for making those, by process
     no_room: str | None = None  # why the plan that placed it has no room for a 4-bit copy
     graphs: Any = None  # the pool of its stores and graphs
-    draws: dict[Any, Any] = field(default_factory=dict)  # of a draft: the graphs of its draw
+    prefixes: tuple[Any, Any] | None = None  # its state, and the prefix cache that holds for that
 
 
 _memories: MutableMapping[nn.Module, Memory] = weakref.WeakKeyDictionary()

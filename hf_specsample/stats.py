@@ -22,6 +22,10 @@ class SpeculativeStats:
         target_seconds: Time spent scoring and verifying, reading the prompt included.
         verification: The rule that ran, or None if stock `generate` took the call.
         fallback: None, or why all or part of the call went without speculation.
+        total_tokens: Tokens generated, summed over the rows.
+        cached_tokens: Prompt tokens that the target did not have to read.
+        scored_tokens: Tokens put through the target, prompts and padding included.
+        drafters: `accepted`, by the drafter.
         runner: What ran the target, and why nothing faster did. None if stock `generate` took the call.
     """
 
@@ -35,6 +39,10 @@ class SpeculativeStats:
     verification: str | None = None
     fallback: str | None = None
     runner: str | None = None
+    total_tokens: int = 0
+    cached_tokens: int = 0
+    scored_tokens: int = 0
+    drafters: dict[str, int] = field(default_factory=dict)
 
     @property
     def acceptance_rate(self) -> float:
@@ -47,8 +55,9 @@ class SpeculativeStats:
     def __str__(self) -> str:
         if self.fallback and not self.rounds:
             return f"no speculation: {self.fallback}"
+        tokens = max(self.total_tokens, self.new_tokens)
         line = (
-            f"{self.new_tokens} tokens in {self.rounds} rounds ({self.tokens_per_round:.2f} a round), "
+            f"{tokens} tokens in {self.rounds} rounds ({tokens / max(self.rounds, 1):.2f} a round), "
             f"{self.accepted} of {self.drafted} drafted tokens accepted ({self.acceptance_rate:.0%}), "
             f"draft {self.draft_seconds:.2f} s, target {self.target_seconds:.2f} s, rule {self.verification}"
         )

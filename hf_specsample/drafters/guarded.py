@@ -1,6 +1,6 @@
 """A drafter must never be the reason that a call fails."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +10,7 @@ from ..runners.base import Scored
 from ..runners.devices import download
 from .base import Drafter
 from .draft import Draft
-from .rows import Rows
+from ..runners.texts import Text
 
 
 class Guarded(Drafter):
@@ -25,21 +25,28 @@ class Guarded(Drafter):
         self._fall_back = fall_back
         self._broken: Tensor | None = None
 
-    def propose(self, rows: Rows, draft: Draft) -> None:
+    def propose(self, draft: Draft) -> None:
         """What it drafted before an error stays: to discard a token for what followed from it would bias the text."""
-        self._call(self._drafter.propose, rows, draft)
+        self._call(self._drafter.propose, draft)
+        draft.drafter = self.name
         if self.is_free:
             # It may be passed over for what it drew, which is exact only if its tokens count as not drawn.
             draft.probs = [None] * draft.length
         self._broken = None if draft.broken is None else download(draft.broken)
 
-    def observe(self, rows: Rows, scored: Scored) -> None:
+    def observe(self, draft: Draft, scored: Scored) -> None:
         if self._broken and not self.has_failed:
             self._fail(f"{self.name}'s logits held NaN or infinity")
-        self._call(self._drafter.observe, rows, scored)
+        self._call(self._drafter.observe, draft, scored)
 
-    def backlog(self, rows: Rows) -> float:
-        return self._call(self._drafter.backlog, rows) or 0.0
+    def leave(self, text: Text) -> None:
+        self._call(self._drafter.leave, text)
+
+    def backlog(self, texts: Sequence[Text]) -> float:
+        return self._call(self._drafter.backlog, texts) or 0.0
+
+    def needs_lock_step(self) -> bool:
+        return bool(self._call(self._drafter.needs_lock_step))
 
     def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
         try:

@@ -1,16 +1,20 @@
 """Prompt lookup: drafting by copying what followed the longest earlier match of the text's end."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Iterator, MutableMapping, Sequence
 
 import numpy as np
 import torch
 
 from .base import Drafter
 from .draft import Draft
-from .rows import Rows
+from ..runners.texts import Text
 
 _EVEN_ODDS = 3  # a match of this length is taken to continue half of the time, until measured
+_PLACES = 8  # that are kept for a pair of tokens
+_LONGEST_MATCH = 32  # in a sibling
 
 
 class Matcher:
@@ -63,34 +67,66 @@ class Matcher:
         return len(self._next) - 1
 
 
+class Siblings:
+    """The replies to one prompt, which repeat each other. A pair of tokens leads to the latest places that end in it."""
+
+    def __init__(self) -> None:
+        self._places: dict[tuple[int, int], deque[tuple[Text, int]]] = defaultdict(lambda: deque(maxlen=_PLACES))
+        self._noted: dict[Text, int] = {}
+
+    def note(self, text: Text) -> None:
+        for end in range(self._noted.get(text, max(text.prompt, 2)), len(text.tokens)):
+            self._places[text.tokens[end - 2], text.tokens[end - 1]].append((text, end))
+        self._noted[text] = max(len(text.tokens), 2)
+
+    def match(self, text: Text) -> tuple[int, Sequence[int]]:
+        """The length of the longest match of its end in another reply, and what followed there."""
+        best: tuple[int, Sequence[int]] = 0, ()
+        for other, end in self._places.get((text.tokens[-2], text.tokens[-1]), ()) if len(text.tokens) > 1 else ():
+            # A match that runs into the prompt says little: the two were drawn independently from there.
+            most = min(end - other.prompt, len(text.tokens) - text.prompt, _LONGEST_MATCH)
+            length = next((back for back in range(most) if other.tokens[end - 1 - back] != text.tokens[-1 - back]), most)
+            if other is not text and length > best[0]:
+                best = length, other.tokens[end:]
+        return best
+
+
 class LookupDrafter(Drafter):
     name = "prompt lookup"
     is_free = True
 
     def __init__(self) -> None:
-        self._matchers: list[Matcher] = []
+        self._matchers: dict[Text, tuple[Matcher, Siblings]] = {}
+        self._siblings: MutableMapping[bytes, Siblings] = weakref.WeakValueDictionary()  # by the prompt
 
-    def propose(self, rows: Rows, draft: Draft) -> None:
-        self._matchers = self._matchers or [Matcher() for _ in rows.texts]
-        tokens = np.zeros(draft.open.shape, np.int64)
-        confidence = np.zeros(draft.open.shape, np.float32)
-        for row, (text, matcher) in enumerate(zip(rows.texts, self._matchers, strict=True)):
-            guesses = self._copy(text, matcher, draft.vocab)
-            for place, guess in zip(np.flatnonzero(draft.open[row]), guesses, strict=False):
-                tokens[row, place], confidence[row, place] = guess
+    def propose(self, draft: Draft) -> None:
+        for text in draft.texts:
+            if text not in self._matchers:
+                self._matchers[text] = Matcher(), self._siblings.setdefault(text.unpadded(text.prompt).tobytes(), Siblings())
+            self._matchers[text][1].note(text)
+        tokens = np.zeros(draft.wanted.shape, np.int64)
+        confidence = np.zeros(draft.wanted.shape, np.float32)
+        for row, text in enumerate(draft.texts):
+            for column, guess in zip(np.flatnonzero(draft.wanted[row]), self._copy(text, draft.vocab), strict=False):
+                tokens[row, column], confidence[row, column] = guess
         if confidence.any():
             length = np.flatnonzero(confidence.any(0))[-1] + 1
             draft.add(torch.from_numpy(tokens[:, :length]), torch.from_numpy(confidence[:, :length]))
 
-    def _copy(self, text: Sequence[int], matcher: Matcher, vocab: int) -> Iterator[tuple[int, float]]:
-        """The tokens that followed the match, each with the confidence in it."""
-        for token in text[matcher.size :]:
+    def leave(self, text: Text) -> None:
+        if text in self._matchers:
+            self._matchers.pop(text)[1].note(text)
+
+    def _copy(self, text: Text, vocab: int) -> Iterator[tuple[int, float]]:
+        """The tokens that followed the longest match, each with the confidence in it."""
+        matcher, siblings = self._matchers[text]
+        for token in text.tokens[matcher.size :]:
             matcher.add(token)
-        length, end = matcher.match
-        if not length:
-            return
-        for matched in itertools.count(length):
-            token = text[end + (matched - length) % (len(text) - end)]  # a copy that overlaps itself repeats
+        own, end = matcher.match
+        length, following = siblings.match(text)
+        if own and own >= length:  # a copy that overlaps itself repeats
+            length, following = own, itertools.cycle(text.tokens[end:])  # type: ignore[assignment]
+        for matched, token in enumerate(following, length):
             if not 0 <= token < vocab:  # such as an image's placeholder, which the target cannot write
                 return
             yield token, matched / (matched + _EVEN_ODDS)

@@ -6,6 +6,7 @@ Only the end of the text is ever tokenised again, and only for the draft: the ta
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,8 +16,9 @@ from torch import Tensor
 from ..differences import shared_length
 from .base import Drafter
 from .draft import Draft
-from .model import ModelDrafter
-from .rows import Rows
+from ..runners.texts import Text
+from .draft_model import DraftModel, DraftOptions
+from .model import Follower
 
 _LOOK_BACK = 6  # tokens of context: tokenizers treat the start of a text specially, and merge across a cut
 _LONGEST_CHARACTER = 4  # tokens
@@ -30,39 +32,44 @@ class OtherTokenizerDrafter(Drafter):
     name = "the draft"
 
     def __init__(
-        self, draft: torch.nn.Module, tokenizers: tuple[Any, Any], *, relative_size: Callable[[], float], **options: Any
+        self, draft: torch.nn.Module, tokenizers: tuple[Any, Any], options: DraftOptions, relative_size: Callable[[], float]
     ) -> None:
-        """`tokenizers` are the target's and the draft's. `options` are those of `open_draft`."""
-        self._new_translator = lambda: _Translator(ModelDrafter(draft, depth=_DEPTH, **options), *tokenizers)
-        self._relative_size = functools.cache(relative_size)
-        self._translators: list[_Translator] = []
-        self._read = 0
-
-    def backlog(self, rows: Rows) -> float:
-        return (rows.length - self._read) * self._relative_size()
-
-    def propose(self, rows: Rows, draft: Draft) -> None:
+        """`tokenizers` are the target's and the draft's."""
+        options = options._replace(depth=_DEPTH, height=1)
         # Rows advance by different numbers of the draft's tokens, so each has its own cache.
-        self._translators = self._translators or [self._new_translator() for _ in rows.texts]
-        self._read = rows.length
+        self._translators: dict[Text, _Translator] = defaultdict(
+            lambda: _Translator(Follower(DraftModel(draft, options)), *tokenizers)
+        )
+        self._relative_size = functools.cache(relative_size)
+        self._read: dict[Text, int] = {}
+
+    def backlog(self, texts: Sequence[Text]) -> float:
+        return sum(len(text.tokens) - self._read.get(text, 0) for text in texts) * self._relative_size()
+
+    def propose(self, draft: Draft) -> None:
+        self._read |= {text: len(text.tokens) for text in draft.texts}
         while draft.wants_more():
-            guesses = [self._guess(row, text, draft) for row, text in enumerate(rows.texts)]
-            tokens, confidence = zip(*guesses, strict=True)
+            tokens, confidence = zip(*(self._guess(row, draft) for row in range(len(draft.texts))), strict=True)
             if not any(confidence):
                 return
             draft.add(torch.tensor(tokens, device="cpu")[:, None], torch.tensor(confidence, device="cpu")[:, None])
 
-    def _guess(self, row: int, text: Sequence[int], draft: Draft) -> tuple[int, float]:
-        if not draft.open[row, draft.length]:
+    def leave(self, text: Text) -> None:
+        self._translators.pop(text, None)
+        self._read.pop(text, None)
+
+    def _guess(self, row: int, draft: Draft) -> tuple[int, float]:
+        if not draft.wanted[row, draft.length]:
             return 0, 1.0
-        guess = self._translators[row].guess(text, int(draft.open[row, : draft.length].sum()))
+        text = draft.texts[row]
+        guess = self._translators[text].guess(text.tokens.tolist(), int(draft.wanted[row, : draft.length].sum()))
         return guess if guess and guess[0] < draft.vocab else (0, 0.0)
 
 
 class _Translator:
     """One row's text in both tokenizers."""
 
-    def __init__(self, reader: ModelDrafter, tokenizer: Any, draft_tokenizer: Any) -> None:
+    def __init__(self, reader: Follower, tokenizer: Any, draft_tokenizer: Any) -> None:
         self._reader = reader
         self._tokenizer = tokenizer
         self._draft_tokenizer = draft_tokenizer

@@ -7,7 +7,7 @@ from typing import Any
 from ..config import SpeculativeConfig, uses_lookup
 from ..kernels.faults import loading
 from ..runners.base import Prepared, Runner
-from ..runners.batch import Batch
+from ..runners.reader import Reader
 from ..runners.choice import on_cpu, on_modules
 from ..runners.cpu.obstacles import in_architecture
 from ..runners.stock import StockRunner
@@ -15,11 +15,10 @@ from . import copy_obstacles
 from .base import Drafter, Draw
 from .draft import Draft
 from .lookup import LookupDrafter
-from .rows import Rows
 
 
 def self_drafters(
-    call: Prepared, target: Callable[[], Batch], draw: Draw, config: SpeculativeConfig, fall_back: Callable[[str], None]
+    call: Prepared, target: Callable[[], Reader], draw: Draw, config: SpeculativeConfig, fall_back: Callable[[str], None]
 ) -> list[Drafter]:
     """It does not include the lookup that `config` asks for in any case."""
     needs_lookup = config.lookup is None and not uses_lookup(config)
@@ -35,27 +34,27 @@ class SelfDrafter(Drafter):
 
     name = copy_obstacles.NAME
 
-    def __init__(self, model: Any, target: Callable[[], Batch], draw: Draw) -> None:
-        """`target` gives the batch that the target is on."""
+    def __init__(self, model: Any, target: Callable[[], Reader], draw: Draw) -> None:
+        """`target` gives the target's reader."""
         self.has_failed = False
         self._model = model
         self._target = target
         self._draw = draw
         self._on_store: Runner | None = None
 
-    def propose(self, rows: Rows, draft: Draft) -> None:
+    def propose(self, draft: Draft) -> None:
         self.has_failed = True  # unless it gets to the end
         target = self._target()
-        batch = target.on(self._runner(target.runner, draft.room))
+        reader = target.twin(self._runner(target.runner, draft.room))
         try:
             with self._rounded.with_tables():
-                while not rows.end_in(draft) and draft.wants_more():
-                    self._draw(draft, batch.run(draft.ids).logits[:, -1])
+                while not draft.has_ended() and draft.wants_more():
+                    self._draw(draft, reader.run(draft).logits[:, -1])
+            self.has_failed = False
         finally:
-            batch.keep(target.length)
-            if draft.broken:
-                batch.runner.store.scrub()
-        self.has_failed = False
+            reader.keep({text: target.read[text] for text in draft.texts})
+            if draft.broken or self.has_failed:
+                reader.runner.store.scrub()
 
     def _runner(self, target: Runner, room: int) -> Runner:
         view = self._rounded.view
@@ -83,6 +82,6 @@ class _Understudy(LookupDrafter):
         super().__init__()
         self._drafter = drafter
 
-    def propose(self, rows: Rows, draft: Draft) -> None:
+    def propose(self, draft: Draft) -> None:
         if self._drafter.has_failed:
-            super().propose(rows, draft)
+            super().propose(draft)

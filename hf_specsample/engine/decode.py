@@ -1,7 +1,8 @@
 """The decoding loop that stock `generate` is given: it puts the parts of a round together, and runs the rounds."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,26 +10,20 @@ import transformers as tf
 from torch import Tensor
 
 from ..config import rule_of
-from ..drafters.base import Drafter
-from ..drafters.guarded import Guarded
-from ..drafters.rows import Rows
-from ..memory import lock, memory_of
 from ..runners import compat
-from ..runners.base import Prepared, Taps
-from ..runners.cuda import capture
+from ..runners.base import Prepared
 from ..runners.cuda.cudnn import without_cudnn
 from ..runners.ranks import Ranks
-from .drafting import longest_draft, make_drafters
-from .output import Output, runs_users_code
-from .planning import tally
-from .planning.clock import Clock
-from .planning.experience import Experience
-from .planning.planner import Planner, bucket_lengths
-from .planning.tuned import TunedPlanner
+from ..runners.texts import host_mask
+from .call_target import CallTarget
+from .draft_inputs import earlier_texts, remember_texts
+from .drafting import Drafting
+from .output import Output, ending_of
 from .request import Request
-from .rounds import rounds
+from .rounds import Rounds
+from .rows import Rows
 from .sampler import Sampler
-from .target import Target
+from .walk import Column
 
 
 def decode(
@@ -41,90 +36,59 @@ def decode(
     kwargs: dict[str, Any],
 ) -> Any:
     """All but `request` is as stock `generate` has prepared it."""
-    call, ranks = Prepared(model, config, kwargs), Ranks(model)
-    sampler = _sampler(request, processors, config, ids.device, ranks)
+    call, ranks, stats = Prepared(model, config, kwargs), Ranks(model), request.stats
+    sampler = Sampler(processors, bool(config.do_sample), rule_of(request.config), ranks)
+    mask = host_mask(kwargs.get(compat.mask_name(model)), len(ids))
+    rows = Rows(
+        ids.tolist(),
+        sampler,
+        stats,
+        masks=mask[:, mask.shape[1] - ids.shape[1] :] if mask.shape[1] >= ids.shape[1] else None,
+        ending=ending_of(criteria, config),
+        generator=request.generator(ids.device),
+        earlier=functools.cache(functools.partial(earlier_texts, call, ids, mask)),
+    )
+    output = Output(call, criteria, request.streamer, ids.device, ranks)
+    try:
+        cache = run_call(request, call, {rows: output}, ids.device)
+        if sampler.do_sample and rows.length < rows.ending.max_length and compat.samples_past_the_end(*call):
+            rows.noise.skip(rows.length)  # so that the next call too has plain `generate`'s text
+    finally:
+        rows.noise.give_back()
+    stats.new_tokens += rows.length - ids.shape[1]
+    remember_texts(call, cache, rows)
+    return output.result(rows, cache)
+
+
+def run_call(request: Request, call: Prepared, outputs: dict[Rows, Output], device: torch.device) -> Any:
+    """Decode the batch that `call` is for, whose rows are those of `outputs`. Returns its cache."""
+    replies = [reply for rows in outputs for reply in rows.replies]
+    sampler, output = replies[0].rows.sampler, outputs[replies[0].rows]
     request.stats.verification = sampler.rule
-    pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
-    padding = compat.pad_token(config) if pads else None
-    rows = Rows(ids, request.stats, padding=padding, ends=config.eos_token_id, max_length=criteria.max_length)
-
-    longest = ranks.agree_on(longest_draft(request))
-    made = make_drafters(request, call, rows, sampler.draw, lambda: target.batch) if longest else []
-    longest = longest if ranks.agree_on(bool(made)) else 0
-    drafters = [Guarded(drafter, request.fall_back) for drafter in made if ranks.leads]
-    meets_users_code = sampler.is_stateful or runs_users_code(criteria, request.streamer)
-    limits = dict(longest=longest, max_length=rows.max_length)
-    target: Target = Target(call, ids, request.config, _taps(made), meets_users_code=meets_users_code, **limits)
-    output = Output(call, rows, criteria, request.streamer, ranks)
-    clock = Clock(ids.device)
+    drafting = Drafting(request, call, len(replies), lambda: target.reader)
+    meets_users_code = sampler.is_stateful or output.runs_users_code
+    options = dict(longest=drafting.longest, meets_users_code=meets_users_code)
+    target: CallTarget = CallTarget(call, replies, device, request.config, drafting.taps, request.stats, **options)
     is_compiled = compat.runs_compiled(*call)
-    planner = _planner(request, call, rows, drafters, sampler, clock, bucket_lengths(longest) if is_compiled else [])
+    planner = drafting.planner(sampler, device, is_compiled=is_compiled)
+    is_many = len(outputs) > 1
+    rounds = Rounds(target, drafting.drafters, planner, request.stats, in_step=output.records or is_many, isolates=is_many)
+    for rows in outputs:
+        rounds.add(rows)
+    with target.running(), compat.room_for_more_graphs(is_compiled=is_compiled):
+        # Compiled passes have few shapes, and keep cuDNN.
+        with contextlib.closing(after_the_prompt(rounds.to_the_end(), device.type == "cuda" and not is_compiled)) as columns:
+            for column in columns:
+                with planner.paused():
+                    outputs[column.rows].put(column)
+    drafting.report(planner, target.fallback, target.runner)
+    return target.cache
 
-    sampler.noise.advance(rows.length)
+
+def after_the_prompt(columns: Iterator[Column], avoids_cudnn: bool) -> Any:
+    """The prompt is read as plain `generate` reads it."""
     with contextlib.ExitStack() as ending:
-        ending.callback(sampler.noise.give_back)
-        ending.callback(lambda: target.close(rows.length - 1))  # after an exception, no draft token stays in the cache
-        ending.enter_context(compat.room_for_more_graphs(is_compiled=is_compiled))
-        for count, column in enumerate(rounds(target, drafters, planner, sampler, rows, ranks)):
-            # The prompt is read as plain `generate` reads it. Compiled passes have few shapes, and keep cuDNN too.
-            if not count and ids.is_cuda and not is_compiled:
+        for count, column in enumerate(columns):
+            if not count and avoids_cudnn:
                 ending.enter_context(without_cudnn())
-            with clock.paused():
-                output.put(column)
-        if sampler.do_sample and rows.length < rows.max_length and compat.samples_past_the_end(*call):
-            sampler.noise.skip(rows.length, column.scores)  # so that the next call too has plain `generate`'s text
-    tally.add_call(model, request.draft, planner.tallies)
-    if target.fallback:
-        request.fall_back(target.fallback)
-    request.stats.runner = target.runner
-    request.stats.fallback = ranks.agree_on(request.stats.fallback)
-    return output.result(target.cache)
-
-
-def _sampler(
-    request: Request,
-    processors: tf.LogitsProcessorList,
-    config: tf.GenerationConfig,
-    device: torch.device,
-    ranks: Ranks,
-) -> Sampler:
-    draft = None if request.draft is None else compat.base_model(request.draft)
-    graphs = memory_of(draft).draws if draft is not None and capture.is_on(compat.input_device(draft)) else None
-    return Sampler(
-        processors, bool(config.do_sample), rule_of(request.config), request.generator(device), ranks, graphs
-    )
-
-
-def _taps(drafters: Sequence[Drafter]) -> Taps:
-    layers = tuple(sorted({tap for drafter in drafters for tap in drafter.taps}))
-    arguments = {name: value for drafter in drafters for name, value in drafter.tap_arguments.items()}
-    return Taps(layers, {"output_hidden_states": True} | arguments if layers else {})
-
-
-def _planner(
-    request: Request,
-    call: Prepared,
-    rows: Rows,
-    drafters: Sequence[Guarded],
-    sampler: Sampler,
-    clock: Clock,
-    lengths: Sequence[int],
-) -> Planner:
-    model = call.model
-    if request.config.draft_length != "auto":
-        return Planner(drafters, clock, request.stats, lengths)
-    draws = (sampler.do_sample, sampler.ignores_draft)
-    drafting = (request.early_exit, request.config.draft, bool(request.tokenizers))
-    device = rows.ids.device
-    machine = (
-        device,
-        model.dtype,
-        request.config.fast_kernels,
-        type(compat.cache_in(call.kwargs)),
-        capture.is_on(device),
-    )
-    with lock():
-        by_kind = memory_of(model).experience.setdefault(model if request.draft is None else request.draft, {})
-        experience = by_kind.setdefault((len(rows.ids), draws, drafting, machine), Experience())
-    options = dict(may_discard=sampler.ignores_draft, rows_run_ahead=not sampler.is_stateful)
-    return TunedPlanner(drafters, clock, request.stats, lengths, experience=experience, **options)
+            yield column

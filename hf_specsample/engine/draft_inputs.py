@@ -1,16 +1,24 @@
-"""What a draft reads, worked out from what the target was given."""
+"""What a draft reads, worked out from what the target was given in this turn and in earlier ones."""
 
 import copy
+import functools
+import operator
+from array import array
+from typing import Any
 
+import numpy as np
 import torch
 import transformers as tf
 from torch import Tensor
 
 from ..drafters.embeddings import nearest_ids
-from ..drafters.opening import Inputs
+from ..drafters.draft_model import Inputs
 from ..runners import compat
 from ..runners.base import Prepared
+from ..memory import lock, memory_of
+from ..runners.texts import Text, extended
 from .request import Request
+from .rows import Rows
 
 # A draft makes these for itself.
 _NOT_FOR_THE_DRAFT = {*compat.CACHE_NAMES, "input_ids", "inputs_embeds", "attention_mask", "encoder_outputs"}
@@ -18,40 +26,48 @@ _NOT_FOR_THE_DRAFT |= {"cache_position", "labels", "logits_to_keep"}
 _BY_COLUMN = ("position_ids", "token_type_ids")
 
 
-def draft_prompt(
-    request: Request, draft: torch.nn.Module, target: Prepared, ids: Tensor, remembered: Tensor | None
-) -> tuple[Tensor | None, Inputs]:
-    """The text before `ids`, if any, and the draft's other inputs. `remembered` is the text of earlier turns."""
-    earlier = _earlier_ids(target, ids, remembered)
-    length = ids.shape[1] + (0 if earlier is None else earlier.shape[1])
+def draft_inputs(request: Request, draft: torch.nn.Module, target: Prepared, rows: int) -> Inputs:
+    """What `draft` reads besides its ids and their mask."""
     model = compat.base_model(draft)
-    if target.model.config.is_encoder_decoder:
-        inputs = _encoder_inputs(request, model, target)
-    else:
-        inputs = _other_tensors(request, model, length)
-    # The ids and the mask have been repeated for `num_return_sequences`, and the caller's other inputs have not.
-    copies = 1
+    inputs = (_encoder_inputs if target.model.config.is_encoder_decoder else _other_tensors)(request, model, target)
+    # The ids have been repeated for `num_return_sequences`, and the caller's other inputs have not.
     if inputs and "encoder_outputs" not in inputs and request.main_input is not None:
-        copies = inputs["num_return_sequences"] = len(ids) // len(request.main_input)
-    mask = target.kwargs.get(compat.mask_name(target.model))
-    if mask is not None and mask.ndim == 2 and length <= mask.shape[1]:
-        inputs[compat.mask_name(model)] = mask[::copies, -length:]
-    return earlier, inputs
+        inputs["num_return_sequences"] = rows // len(request.main_input)
+    return inputs
 
 
-def _earlier_ids(target: Prepared, ids: Tensor, remembered: Tensor | None) -> Tensor | None:
-    """A prompt given as embeddings, or turns that the mask covers and only the cache still holds."""
-    embeddings = target.kwargs.get("inputs_embeds")
-    if embeddings is not None and not ids.shape[1]:
-        return nearest_ids(target.model, embeddings).to(ids)
-    omitted = compat.mask_length(*target) - ids.shape[1]
-    if remembered is None or len(remembered) != len(ids) or not 0 < omitted <= remembered.shape[1]:
+def conversation_of(target: Prepared, owner: Any, key: object = None, cache: Any = None) -> dict[str, Any] | None:
+    """What is kept for `owner` until the next turn on the target's cache. It is freed with either of the two."""
+    cache = compat.cache_in(target.kwargs) if cache is None else cache
+    if not isinstance(cache, tf.Cache) or not (target.config.return_dict_in_generate or compat.is_callers(cache)):
         return None
-    return remembered[:, :omitted].to(ids)
+    with lock():
+        return memory_of(owner).conversations.setdefault(cache, {}).setdefault((key, owner.dtype, owner.device), {})
 
 
-def _other_tensors(request: Request, draft: tf.PreTrainedModel, length: int) -> Inputs:
+def earlier_texts(target: Prepared, ids: Tensor, mask: np.ndarray) -> list[Text] | None:
+    """A prompt given as embeddings, or turns that the `mask` covers and only the cache still holds."""
+    embeddings, omitted = target.kwargs.get("inputs_embeds"), compat.mask_length(*target) - ids.shape[1]
+    if embeddings is not None and not ids.shape[1]:
+        earlier = nearest_ids(target.model, embeddings).tolist()
+    else:
+        remembered = (conversation_of(target, target.model, "texts") or {}).get("texts", ())
+        if len(remembered) != len(ids) or not 0 < omitted <= len(remembered[0]):
+            return None
+        earlier = [tokens[:omitted] for tokens in remembered]
+    return [Text(*row) for row in zip(earlier, extended(mask, len(earlier[0])), strict=True)]
+
+
+def remember_texts(target: Prepared, cache: Any, rows: Rows) -> None:
+    """Turning a prompt of embeddings into ids is slow, and not worth it for a turn that may never come."""
+    if (conversation := conversation_of(target, target.model, "texts", cache)) is not None and rows.replies[0].prompt:
+        parts = [[part.tokens for part in (reply.earlier(), reply) if part is not None] for reply in rows.replies]
+        conversation["texts"] = [functools.reduce(operator.add, own, array("q")) for own in parts]
+
+
+def _other_tensors(request: Request, draft: tf.PreTrainedModel, target: Prepared) -> Inputs:
     """Images, token types, positions and the like, where the draft takes them."""
+    length = compat.mask_length(*target)
     given = {name: value for name, value in request.arguments.items() if isinstance(value, Tensor)}
     given = {name: value for name, value in given.items() if name not in _BY_COLUMN or value.shape[-1] == length}
     return {name: given[name] for name in given.keys() - _NOT_FOR_THE_DRAFT if compat.accepts(draft, name)}

@@ -1,4 +1,4 @@
-"""Which drafters a call gets."""
+"""Which drafters a call gets, and the planner that chooses among them."""
 
 import functools
 from collections.abc import Callable
@@ -8,37 +8,77 @@ import torch
 import transformers as tf
 
 from ..config import uses_lookup
-from ..drafters.base import Drafter, Draw
+from ..drafters.base import Drafter
+from ..drafters.draft_model import DraftModel, DraftOptions
 from ..drafters.early_exit import first_layers
+from ..drafters.guarded import Guarded
+from ..drafters.heads.base import HeadOptions
 from ..drafters.heads.kinds import drafter_of
 from ..drafters.lookup import LookupDrafter
 from ..drafters.model import ModelDrafter
 from ..drafters.other_tokenizer import OtherTokenizerDrafter
 from ..drafters.own_copy import self_drafters
-from ..drafters.rows import Rows
 from ..memory import lock, memory_of
 from ..notices import survived
 from ..runners import caches, compat
-from ..runners.base import Prepared
-from ..runners.batch import Batch
+from ..runners.base import Prepared, Taps
+from ..runners.cuda import capture
+from ..runners.prefixes import PrefixCache, prefixes_of
 from ..runners.ranks import Ranks
+from ..runners.reader import Reader
 from ..runners.views import in_eval_mode
 from . import advice
-from .draft_inputs import draft_prompt
-from .planning.tuned import LONGEST
+from .draft_inputs import conversation_of, draft_inputs
+from .planning import tally
+from .planning.clock import Clock
+from .planning.experience import Experience
+from .planning.planner import Planner, bucket_lengths
+from .planning.tuned import LONGEST, TunedPlanner
 from .request import Request
+from .sampler import Sampler, draw
 
 
-def make_drafters(
-    request: Request, call: Prepared, rows: Rows, draw: Draw, target: Callable[[], Batch]
-) -> list[Drafter]:
-    """This comes before the first token, so nothing here reads the prompt or copies weights.
+class Drafting:
+    """It is made before the first token, so nothing here reads the prompt or copies weights."""
 
-    `target` gives the batch that the target is on, once the rounds have begun.
-    """
+    def __init__(self, request: Request, call: Prepared, height: int, target: Callable[[], Reader]) -> None:
+        """`height` is the most rows at a time. `target` gives the target's reader, once the rounds have begun."""
+        self._request, self._call, self._height, self._ranks = request, call, height, Ranks(call.model)
+        longest = self._ranks.agree_on(longest_draft(request))
+        made = make_drafters(request, call, height, target) if longest else []
+        self.longest = longest if self._ranks.agree_on(bool(made)) else 0
+        self.drafters = [Guarded(drafter, request.fall_back) for drafter in made if self._ranks.leads]
+        layers = tuple(sorted({tap for drafter in made for tap in drafter.taps}))
+        arguments = {name: value for drafter in made for name, value in drafter.tap_arguments.items()}
+        self.taps = Taps(layers, {"output_hidden_states": True} | arguments if layers else {})
+
+    def planner(self, sampler: Sampler, device: torch.device, *, is_compiled: bool = False) -> Planner:
+        request, (model, _, kwargs) = self._request, self._call
+        arguments = self.drafters, Clock(device), request.stats, bucket_lengths(self.longest) if is_compiled else []
+        if request.config.draft_length != "auto":
+            return Planner(*arguments)
+        draws = (sampler.do_sample, sampler.ignores_draft)
+        drafting = (request.early_exit, request.config.draft, bool(request.tokenizers))
+        machine = (device, model.dtype, request.config.fast_kernels, type(compat.cache_in(kwargs)), capture.is_on(device))
+        with lock():
+            by_kind = memory_of(model).experience.setdefault(model if request.draft is None else request.draft, {})
+            experience = by_kind.setdefault((self._height > 1, draws, drafting, machine), Experience())
+        return TunedPlanner(*arguments, experience=experience)
+
+    def report(self, planner: Planner, fallback: str | None, runner: str) -> None:
+        """At the end of the call, with what the target has to say."""
+        request = self._request
+        tally.add_call(self._call.model, request.draft, planner.tallies)
+        if fallback:
+            request.fall_back(fallback)
+        request.stats.runner = runner
+        request.stats.fallback = self._ranks.agree_on(request.stats.fallback)
+
+
+def make_drafters(request: Request, call: Prepared, height: int, target: Callable[[], Reader]) -> list[Drafter]:
     makers: list[Callable[[], list[Drafter]]] = []
     if request.draft is not None or request.early_exit is not None:
-        makers.append(lambda: _model_drafter(request, call, rows, draw))
+        makers.append(lambda: _model_drafter(request, call, height, target))
     elif request.config.draft == "self":
         makers.append(lambda: self_drafters(call, target, draw, request.config, request.fall_back))
     if uses_lookup(request.config):
@@ -54,36 +94,44 @@ def make_drafters(
     return drafters
 
 
-def _model_drafter(request: Request, call: Prepared, rows: Rows, draw: Draw) -> list[Drafter]:
+def longest_draft(request: Request) -> int:
+    return LONGEST if request.config.draft_length == "auto" else request.config.draft_length
+
+
+def _model_drafter(request: Request, call: Prepared, height: int, target: Callable[[], Reader]) -> list[Drafter]:
     owner = call.model if request.draft is None else compat.base_model(request.draft)
     if Ranks(owner).sharded:
         request.fall_back("the draft is sharded over ranks; give each rank a whole one")
         return []
-    cache = compat.cache_in(call.kwargs)
-    conversation = _conversation(owner, cache, request.early_exit)
-    options: dict[str, Any] = {"kernels": request.config.fast_kernels}
+    kernels, kind = request.config.fast_kernels, drafter_of(owner)
+    conversation = conversation_of(call, owner, request.early_exit)
     on_eager = functools.cache(functools.partial(advice.on_eager, call.model, owner))
-    if (kind := drafter_of(owner)) is not None:
-        return [kind(owner, call, draw, conversation, on_eager=on_eager, **options)]
+    if request.config.prefix_cache and request.draft is not None:
+        prefixes: PrefixCache | None = prefixes_of(owner, *[call.model] if kind else [])
+    else:
+        prefixes = None if conversation is None else conversation.setdefault("prefixes", PrefixCache(most_entries=height))
+    if kind is not None:
+        return [kind(owner, call, draw, HeadOptions(height, kernels, prefixes, on_eager, target))]
     draft = _draft_model(request, call.model)
-    options["relative_size"] = lambda: _size(draft) / _size(call.model)
-    options["rounds"] = request.draft is not None  # an early exit copies no weights
+    options = DraftOptions(longest_draft(request) + 1, height, kernels, may_round=request.draft is not None)
+
+    def relative_size() -> float:
+        return _size(draft) / _size(call.model)
+
     if request.tokenizers:
-        return [OtherTokenizerDrafter(draft, request.tokenizers, **options)]
-    if (size := caches.capacity(cache)) and compat.compiles(*call):
-        options["static"] = dict(
-            cache_implementation="static", max_length=size, compile_config=call.config.compile_config
-        )
-    elif request.draft is not None:
-        options["on_eager"] = on_eager
-    prompt = functools.partial(draft_prompt, request, draft, call, rows.ids, conversation.get("text"))
-    return [
-        ModelDrafter(draft, draw, prompt=prompt, conversation=conversation, depth=longest_draft(request) + 1, **options)
-    ]
+        return [OtherTokenizerDrafter(draft, request.tokenizers, options, relative_size)]
+    inputs = functools.partial(draft_inputs, request, draft, call, height)
+    options = options._replace(inputs=inputs, prefixes=prefixes, conversation=conversation, static=_static(call))
+    advises = request.draft is not None and options.static is None
+    model = DraftModel(draft, options)
+    return [ModelDrafter(model, draw, relative_size=relative_size, on_eager=on_eager if advises else lambda _: None)]
 
 
-def longest_draft(request: Request) -> int:
-    return LONGEST if request.config.draft_length == "auto" else request.config.draft_length
+def _static(call: Prepared) -> dict[str, Any] | None:
+    """A compiled target has its draft compiled too."""
+    if not (size := caches.capacity(compat.cache_in(call.kwargs))) or not compat.compiles(*call):
+        return None
+    return dict(cache_implementation="static", max_length=size, compile_config=call.config.compile_config)
 
 
 def _draft_model(request: Request, target: tf.PreTrainedModel) -> torch.nn.Module:
@@ -91,16 +139,6 @@ def _draft_model(request: Request, target: tf.PreTrainedModel) -> torch.nn.Modul
     if target is not request.target:  # a wrapper such as BLIP-2 decodes through its language model
         draft = getattr(draft, "language_model", draft)
     return in_eval_mode(draft)
-
-
-def _conversation(owner: torch.nn.Module, cache: Any, early_exit: int | None = None) -> dict[str, Any]:
-    """The draft's side of the conversation in the target's `cache`. It is freed with either the cache or the draft."""
-    if not isinstance(cache, tf.Cache):
-        return {}
-    with lock():
-        return (
-            memory_of(owner).conversations.setdefault(cache, {}).setdefault((early_exit, owner.dtype, owner.device), {})
-        )
 
 
 def _size(model: torch.nn.Module) -> int:

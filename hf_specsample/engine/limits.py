@@ -3,19 +3,22 @@
 import sys
 from typing import Any
 
+from torch import Tensor
+
 from ..runners import caches, compat
-from ..runners.base import Prepared
 
 
 class Limits:
     """At a boundary a model raises or changes its position encoding, and must do so at the same token as ever."""
 
-    def __init__(self, call: Prepared, cache: Any, prompt: int, surplus: int) -> None:
-        """`prompt` is the length of the call's ids, and `surplus` how many more tokens `cache` holds."""
-        model, self._surplus = call.model, surplus
+    def __init__(
+        self, model: Any, positions: Tensor | None = None, cache: Any = None, prompt: int = 0, surplus: int = 0
+    ) -> None:
+        """`positions` are those of a prompt of that length, and `surplus` how many more tokens `cache` holds."""
+        self._surplus = surplus
         # Models count by ids, by cache slots or by positions; embeddings, prefixes and padding set these apart.
         self._offsets = {0, max(surplus, 0)}
-        if (positions := call.kwargs.get("position_ids")) is not None:
+        if positions is not None:
             self._offsets.add(int(positions.max()) + 1 - prompt)
         context = compat.context_size(model)
         sizes = context, caches.capacity(cache), *compat.rope_switches(model)

@@ -1,6 +1,7 @@
-"""Logits processors, split into those that may see a rejected prefix and those that may not."""
+"""Logits processors: which may see a rejected prefix, and applying them to several columns at once."""
 
-from collections.abc import Callable, Iterable
+import copy
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,10 @@ from ..sampling.nucleus import outside_nucleus
 Processor = Callable[[Tensor, Tensor], Tensor]
 
 _WORTH_A_FAST_PATH = 2048  # tokens in the vocabulary
+# These read the scores alone. Each has a setting that can be an input of a graph, but for the size of a top-k.
+_WARPERS = {tf.TemperatureLogitsWarper: "temperature", tf.TopPLogitsWarper: "top_p", tf.MinPLogitsWarper: "min_p"}
+_WARPERS |= {tf.TopKLogitsWarper: ""}
+_BY_ROW = (tf.EncoderRepetitionPenaltyLogitsProcessor, tf.EncoderNoRepeatNGramLogitsProcessor)
 
 
 def is_stateless(processor: Processor) -> bool:
@@ -20,11 +25,53 @@ def is_stateless(processor: Processor) -> bool:
     return type(processor) in compat.STATELESS_PROCESSORS
 
 
-def apply(processors: Iterable[Processor], ids: Tensor, scores: Tensor) -> Tensor:
-    """From logits to scores, for one column of the whole batch."""
+def is_warper(processor: Processor) -> bool:
+    return type(processor) in _WARPERS
+
+
+def needs_all_rows(processor: Processor) -> bool:
+    return not is_stateless(processor) or type(processor) in _BY_ROW
+
+
+def apply(processors: Iterable[Processor], ids: Any, scores: Tensor) -> Tensor:
+    """From logits to scores, for one column of some rows."""
     for processor in processors:
         scores = _top_p(processor, ids, scores) if type(processor) is tf.TopPLogitsWarper else processor(ids, scores)
     return scores
+
+
+def apply_to_columns(processors: Iterable[Processor], texts: Callable[[], list[Tensor]], scores: Tensor) -> Tensor:
+    """For `scores` of [rows, n, vocab]. `texts` gives the ids before the last column, in blocks of rows."""
+    rows, count, _ = scores.shape
+    for processor in processors:
+        if is_warper(processor):
+            scores = apply([processor], None, scores.flatten(0, 1)).unflatten(0, (rows, count))
+            continue
+        blocks = []
+        for ids, block in zip(texts(), scores.split([len(ids) for ids in texts()]), strict=True):
+            first = ids.shape[1] - count + 1
+            blocks.append(torch.stack([processor(ids[:, : first + at], block[:, at]) for at in range(count)], 1))
+        scores = blocks[0] if len(blocks) == 1 else torch.cat(blocks)
+    return scores
+
+
+def settings_of(warpers: Sequence[Any]) -> Tensor:
+    """Their numbers that a graph takes as an input."""
+    return torch.tensor([getattr(warper, _WARPERS[type(warper)], 0.0) for warper in warpers], device="cpu").float()
+
+
+def signature_of(warpers: Sequence[Any]) -> Hashable:
+    """All else about them."""
+    return tuple((type(one), *(item for item in vars(one).items() if item[0] != _WARPERS[type(one)])) for one in warpers)
+
+
+def warp(warpers: Sequence[Any], settings: Tensor, scores: Tensor) -> Tensor:
+    """Apply `warpers` with other `settings`, to `scores` of any shape. Nothing is read back from the device."""
+    flat = scores.flatten(0, -2)
+    for warper, setting in zip(map(copy.copy, warpers), settings, strict=True):
+        setattr(warper, _WARPERS[type(warper)], setting)
+        flat = warper(None, flat)
+    return flat.view_as(scores)
 
 
 def _top_p(warper: Any, ids: Tensor, scores: Tensor) -> Tensor:

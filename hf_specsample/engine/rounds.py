@@ -1,62 +1,220 @@
 """The round: draft, score, verify, keep."""
 
+import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 
 from ..drafters.base import Drafter
-from ..drafters.draft import Draft
-from ..drafters.rows import Rows
-from ..runners.ranks import Ranks
-from .planning.planner import Planner
-from .sampler import Column, Sampler
+from ..drafters.draft import UNDECIDED, Draft
+from ..runners.base import Scored
+from ..runners.devices import upload
+from ..runners.texts import no_tokens
+from ..stats import SpeculativeStats
+from .parts import parts_of
+from .planning.planner import Planner, Pricing
+from .processors import needs_all_rows
+from .rows import Reply, Rows
 from .target import Target
+from .walk import Column, Spoilt, walk
 
 _NO_TOKEN = -1
 
 
-def rounds(
-    target: Target, drafters: Sequence[Drafter], planner: Planner, sampler: Sampler, rows: Rows, ranks: Ranks
-) -> Iterator[Column]:
-    """Yields each column of tokens as it is committed. Whoever reads them ends the rounds, with `rows.finish`."""
-    # The pass over the prompt is a round with an empty draft, so the first token waits for nothing else.
-    draft = rows.draft(0)
-    scored = target.read()
-    rows.vocab = scored.logits.shape[-1]
-    while True:
-        rows.count_round(draft)
-        yield from _while_unchanged(sampler.verify(rows, draft, scored), target, rows)
-        if rows.length == draft.start:  # a draft token spoilt the pass with NaN
-            scored = target.score_up_to_nan(draft.ids, scored)
-            yield from _while_unchanged(sampler.verify(rows, draft, scored), target, rows)
-        target.batch.keep(rows.length - 1)  # the newest token goes in with the next pass
-        for drafter in drafters:
-            drafter.observe(rows, scored)
-        planner.observe(rows, scored)
-        if rows.done:
-            return
+class Rounds:
+    """Its methods yield each column as it is committed. Whoever reads them ends a request, with `Rows.finish`."""
 
-        room = min(target.room(rows.ids), rows.max_length - rows.length - 1)
-        draft = _of_leader(planner.draft(rows, room), rows, room, ranks)
-        scored = target.score(draft.ids)
+    def __init__(
+        self,
+        target: Target,
+        drafters: Sequence[Drafter],
+        planner: Planner,
+        stats: SpeculativeStats,
+        *,
+        in_step: bool = False,
+        isolates: bool = False,
+    ) -> None:
+        """`in_step` keeps all rows in lock-step. With `isolates`, an error in sampling ends only its own requests."""
+        self.replies: list[Reply] = []  # those that the target holds, or has yet to read
+        self.unread: list[Reply] = []  # of those, the ones whose prompt it has not finished
+        self._target, self._drafters, self._planner, self._stats = target, drafters, planner, stats
+        self._in_step, self._isolates = in_step, isolates
+        self._has_drafted = False
+        self._vocab = 0
 
+    def add(self, rows: Rows) -> None:
+        self._in_step |= len(rows.replies) > 1 and any(map(needs_all_rows, rows.sampler.processors))
+        self.replies += rows.replies
+        self.unread += rows.replies
 
-def _while_unchanged(columns: Iterator[Column], target: Target, rows: Rows) -> Iterator[Column]:
-    """The user's code runs for each column. If it changes the target, the later columns are the old model's."""
-    for column in columns:
-        yield column
-        if not rows.done and target.has_changed():
-            rows.forget_ahead()
-            return
+    def to_the_end(self) -> Iterator[Column]:
+        """For requests that are all there from the start. Their prompts count as one round."""
+        self._stats.rounds += 1
+        while self.unread:
+            yield from self.read()
+        while self.replies:
+            yield from self.round()
 
+    def read(self, budget: int | None = None) -> Iterator[Column]:
+        """One pass over prompts, of about `budget` tokens at most. The first token of each waits for nothing else."""
+        self._planner.begin()
+        texts, ends = self._target.next_prompts(self.unread, budget, waits=not self._is_in_step)
+        self.unread = [text for text in self.unread if text not in texts or ends[texts.index(text)] < text.prompt]
+        draft = self._empty_draft(texts, np.array(ends, np.int64), 0)
+        scored = self._target.read(draft)
+        self._vocab = scored.logits.shape[-1]
+        yield from self._settle(draft, scored)
 
-def _of_leader(draft: Draft, rows: Rows, room: int, ranks: Ranks) -> Draft:
-    """With a sharded target only the first rank drafts. The others need its tokens to feed their shards."""
-    if not ranks.sharded or not room:
+    def round(self) -> Iterator[Column]:
+        self._target.prepare()
+        replies, starts = self._next_rows()
+        room = min(self._target.room(start) for start in set(starts.tolist()))
+        room = min(room, max(reply.rows.ending.max_length for reply in replies) - int(starts.min()) - 1)
+        if room and not self._has_drafted:
+            self._has_drafted = True
+            is_batch = len(replies) > 1 and not self._is_in_step and not self._isolates
+            self._in_step |= is_batch and any(drafter.needs_lock_step() for drafter in self._drafters)
+        empty = functools.partial(self._empty_draft, replies, starts)
+        draft = self._of_leader(self._planner.draft(empty, room, self._pricing()), empty, room)
+        self._count(draft)
+        yield from self._settle(draft, self._target.score(draft))
+
+    def _settle(self, draft: Draft, scored: Scored) -> Iterator[Column]:
+        while True:
+            try:
+                yield from self._verify(draft, scored)
+                break
+            except Spoilt:  # leave out draft tokens from the end, until the logits are numbers
+                draft.cut(np.minimum(draft.lengths, draft.length - 1))
+                scored = self._target.score_after_nan(draft)
+        self._keep(draft)
+        for drafter in self._drafters:
+            drafter.observe(draft, scored)
+        self._planner.observe(draft, scored)
+        self._let_go()
+
+    def _verify(self, draft: Draft, scored: Scored) -> Iterator[Column]:
+        spoilt = scored.logits.amax().isnan() if draft.length else None
+        pairs = enumerate(zip(draft.texts, draft.starts, strict=True))
+        due = [index for index, (text, start) in pairs if start >= text.prompt and not text.rows.done]  # type: ignore[attr-defined]
+        for part in parts_of(draft, due, lambda index, reply: max(reply.rows.length - draft.starts[index], 0)):
+            try:
+                for column in walk(part, scored, draft.drafter, spoilt, self._target.ranks, in_step=self._is_in_step):
+                    yield column
+                    # The user's code has run. If it changed the target, the later columns are the old model's.
+                    if not column.rows.done and self._target.has_changed():
+                        return self._forget_ahead()
+            except Exception as error:
+                if not self._isolates or isinstance(error, Spoilt):
+                    raise
+                failed = [reply for reply in part.replies if reply.failure is not None]
+                for reply in failed or part.replies:
+                    reply.rows.fail(error)
+                yield from self._catch_up()
+
+    def _catch_up(self) -> Iterator[Column]:
+        """Commit what the failure of another request in their part has left waiting."""
+        for rows in dict.fromkeys(reply.rows for reply in self.replies):
+            while rows.has_column():
+                yield Column(rows, *rows.commit(), None)
+
+    def _keep(self, draft: Draft) -> None:
+        """The newest token of a row goes in with the next pass."""
+        common = self._common_column() if self._is_in_step else None
+        for text, start, length in zip(draft.texts, draft.starts.tolist(), draft.lengths.tolist(), strict=True):
+            known = len(text.tokens) if common is None else common
+            text.settled = start if start < text.prompt else min(known - 1, start + length)
+        self._target.keep(draft.texts)
+
+    def _let_go(self) -> None:
+        """In lock-step, only once all have ended. The latest to have joined go first, which moves no other."""
+        if self._is_in_step:
+            ended = self.replies if all(reply.rows.done for reply in self.replies) else []
+        else:
+            ended = [reply for reply in self.replies if reply.has_ended]
+        self._target.leave(ended[::-1])
+        for drafter in self._drafters:
+            for reply in ended[::-1]:
+                drafter.leave(reply)
+        self.replies, self.unread = ([one for one in own if one not in ended] for own in (self.replies, self.unread))
+
+    def _forget_ahead(self) -> None:
+        self._in_step = True
+        self.replies = [reply for rows in dict.fromkeys(one.rows for one in self.replies) for reply in rows.replies]
+        for reply in self.replies:
+            reply.forget_ahead()
+
+    @property
+    def _is_in_step(self) -> bool:
+        return self._in_step or self._target.reader.runner.is_lock_step
+
+    def _pricing(self) -> Pricing:
+        samplers = {reply.rows.sampler for reply in self.replies}
+        may_discard = all(sampler.ignores_draft for sampler in samplers)
+        return Pricing(
+            may_discard=may_discard,
+            in_step=self._is_in_step,
+            rows_run_ahead=not any(sampler.is_stateful for sampler in samplers),
+            by_row=may_discard and not self._is_in_step and self._target.reader.runner.skips_padding,
+        )
+
+    def _common_column(self) -> int:
+        """In lock-step, that at which the next draft begins."""
+        requests = {reply.rows for reply in self.replies}
+        return min((rows.length for rows in requests if not rows.done), default=max(rows.length for rows in requests))
+
+    def _next_rows(self) -> tuple[list[Reply], np.ndarray]:
+        """The rows of this round, and the column at which each one's draft begins."""
+        if self._is_in_step:
+            start = self._common_column()
+            for reply in self.replies:  # one of a request that is done must still be fed something
+                reply.tokens.extend([0] * (start - len(reply.tokens)))
+            return self.replies, np.full(len(self.replies), start)
+        replies = [reply for reply in self.replies if reply not in self.unread and self._may_go_on(reply)]
+        replies.sort(key=lambda reply: self._target.reader.rows[reply].index)  # type: ignore[attr-defined]
+        return replies, np.array([len(reply.tokens) for reply in replies])
+
+    def _may_go_on(self, reply: Reply) -> bool:
+        """A row that is ahead waits at a boundary too: plain `generate` may never get there, or may raise there."""
+        lead = len(reply.tokens) - reply.rows.length
+        return not lead or (lead < reply.rows.longest_lead(self._vocab) and self._target.room(len(reply.tokens)) > 0)
+
+    def _empty_draft(self, replies: Sequence[Any], starts: np.ndarray, room: int) -> Draft:
+        """In lock-step, a row that is ahead drafts its own decided tokens."""
+        device = self._target.device
+        left = np.array([0 if reply.has_ended else reply.rows.ending.max_length for reply in replies]) - starts - 1
+        wanted, decided = np.arange(room) < left[:, None], None
+        if self._is_in_step:
+            known = np.full((len(replies), room + 1), UNDECIDED)
+            for row, reply, start in zip(known, replies, starts.tolist(), strict=True):
+                ahead = reply.tokens[start : start + room + 1]
+                row[: len(ahead)] = ahead
+                if reply.is_padded:
+                    row[:] = reply.rows.ending.padding
+            wanted &= known[:, :room] == UNDECIDED
+            decided = None if (known == UNDECIDED).all() else upload(torch.from_numpy(known), device)
+        stops = sorted({token for reply in replies for token in reply.rows.ending.stops})
+        tokens = no_tokens(len(replies), device)
+        return Draft(replies, starts, tokens, vocab=self._vocab, wanted=wanted, decided=decided, stops=stops, planned=room)
+
+    def _count(self, draft: Draft) -> None:
+        stats = self._stats
+        stats.rounds += 1
+        stats.drafted += int((draft.wanted & (np.arange(draft.room) < draft.lengths[:, None])).sum())
+        stats.accepted_by_position.extend([0] * (draft.length - len(stats.accepted_by_position)))
+
+    def _of_leader(self, draft: Draft, empty: Any, room: int) -> Draft:
+        """With a sharded target only the first rank drafts. The others need its tokens to feed their shards."""
+        ranks = self._target.ranks
+        if not ranks.sharded or not room:
+            return draft
+        tokens = ranks.agree(torch.nn.functional.pad(draft.tokens, (0, room - draft.length), value=_NO_TOKEN))
+        name = ranks.agree_on(draft.drafter)
+        if not ranks.leads:
+            tokens = tokens[:, tokens[0] != _NO_TOKEN]
+            draft = empty(room)
+            draft.add(tokens, torch.ones_like(tokens))
+            draft.drafter = name
         return draft
-    tokens = ranks.agree(torch.nn.functional.pad(draft.tokens, (0, room - draft.length), value=_NO_TOKEN))
-    if not ranks.leads:
-        tokens = tokens[:, tokens[0] != _NO_TOKEN]
-        draft = rows.draft(room)
-        draft.add(tokens, torch.ones_like(tokens))
-    return draft

@@ -1,7 +1,7 @@
-"""From logits to tokens: the draft's draw, and the walk that verifies a draft."""
+"""From logits to tokens: the draft's draw, and the verdict on a draft."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,160 +9,153 @@ from torch import Tensor
 
 from ..config import Rule
 from ..drafters.draft import UNDECIDED, Draft, overrule
-from ..drafters.rows import Rows
-from ..runners.base import Scored
 from ..runners.ranks import Ranks
 from ..sampling import rules
-from ..sampling.choice import Choose, choose, distribution
-from ..sampling.noise import Randomness, SharedNoise
+from ..sampling.choice import Choice, choose, distribution
+from ..sampling.noise import Randomness
 from ..sampling.vocabulary import align
-from ..stats import Origin
-from .graphed_draw import replayed
-from .processors import Processor, apply, is_stateless
+from . import processors
+from .parts import Part, parts_of
+from .processors import Processor
+
+_MOST_GRAPHED = 1 << 24  # scores; more keep the device busy without a graph
 
 
-class Column(NamedTuple):
-    """One committed token for each row, and what plain `generate` would have recorded beside it."""
+class Verdict(NamedTuple):
+    """On some columns of a part's draft. The lists have an entry for each row."""
 
-    tokens: list[int]
-    origins: list[Origin]
-    logits: Tensor  # [batch, vocab], float32
+    is_spoilt: bool  # a draft token put NaN into the pass, so none of this holds
+    drafted: list[list[int]]  # the whole draft
+    tokens: list[list[int]]  # those that are decided
+    invalid: list[list[int]]  # for each column, whether its scores are no distribution
+    logits: Tensor  # [rows, n, vocab]
     scores: Tensor  # the same, after the processors
-    scored: Scored
-    place: int  # among the logits of `scored`
 
 
 class Sampler:
-    def __init__(
-        self,
-        processors: Iterable[Processor],
-        do_sample: bool,
-        rule: Rule,
-        generator: torch.Generator | None,
-        ranks: Ranks | None = None,
-        graphs: dict[Any, Any] | None = None,
-    ) -> None:
-        """With `graphs`, where they are kept, the draft's draw is replayed."""
-        self._for_target = list(processors)
-        self._for_draft = list(filter(is_stateless, self._for_target))
-        self.is_stateful = len(self._for_draft) < len(self._for_target)
+    """One way of sampling. It keeps nothing of any row, so requests with equal settings can share it."""
+
+    def __init__(self, chain: Iterable[Processor], do_sample: bool, rule: Rule, ranks: Ranks | None = None) -> None:
+        self.processors = list(chain)
+        self._for_draft = list(filter(processors.is_stateless, self.processors))
+        self.is_stateful = len(self._for_draft) < len(self.processors)
         self.do_sample = do_sample
         # The block rule needs every column's scores before it settles the first.
         self.rule: Rule = "rejection" if rule == "block" and self.is_stateful else rule
-        self._randomness = Randomness(generator)
-        self.noise = SharedNoise(self._randomness)
+        self.shares_noise = do_sample and self.rule == "coupled"
+        # Whether each token is the target's own choice, which no way of drafting can then bias.
+        self.ignores_draft = not do_sample or self.rule == "coupled"
         self._ranks = ranks or Ranks()
-        eager = functools.partial(choose, functools.partial(apply, self._for_draft), self.ignores_draft)
-        self._choose: Choose = eager if graphs is None else replayed(eager, graphs, self._for_draft, self.rule)
 
-    @property
-    def ignores_draft(self) -> bool:
-        """Whether each token is the target's own choice, which no way of drafting can then bias."""
-        return not self.do_sample or self.rule == "coupled"
+    def draw(self, part: Part, logits: Tensor, graphs: Any = None) -> Choice:
+        """The draft's next token, from `logits` of [rows, vocab], which are left as they are."""
+        noise = []
+        if self.shares_noise:
+            noise = [part.noise(range(part.length, part.length + 1), logits)[:, 0]]
+        elif self.do_sample:
+            noise = [part.fresh(Randomness.exponential, logits.shape[1], logits.device)]
 
-    def draw(self, draft: Draft, logits: Tensor) -> None:
-        """Add a column to `draft`, drawn from `logits`, [batch, vocab], which are left as they are."""
-        logits = align(logits.to(draft.ids.device), draft.vocab)
-        noise = None
-        if self.do_sample:
-            column = draft.ids.shape[1]
-            noise = self.noise.at(column, logits) if self.ignores_draft else self._randomness.exponential(logits)
-        token, confidence, probs, broken = self._choose(draft.ids, logits, noise)
-        draft.broken = broken if draft.broken is None else draft.broken | broken
-        draft.add(token, confidence, probs)
+        def step(process: Callable[[Tensor], Tensor], logits: Tensor, noise: Tensor | None = None) -> Choice:
+            return choose(lambda scores: process(scores[:, None])[:, 0], self.ignores_draft, logits, noise)
 
-    def verify(self, rows: Rows, draft: Draft, scored: Scored) -> Iterator[Column]:
-        """Walk along `draft`, committing columns to `rows` until one departs from it. None, if `scored` is spoilt.
+        return Choice(*self._run(step, self._for_draft, part, part.length, graphs, logits, *noise))
 
-        Columns are judged a span at a time, with one transfer from the device for each. The span is the whole pass,
-        unless a processor keeps state: it must never see a prefix that is then rejected.
+    def verify(self, part: Part, logits: Tensor, columns: range, spoilt: Tensor | None, graphs: Any = None) -> Verdict:
+        """Judge those `columns` of the draft by their `logits`, [rows, n, vocab], with one transfer from the device."""
+        decided, guesses = part.decided, part.tokens[:, columns.start : columns.stop]
+        decided = None if decided is None else decided[:, columns.start : columns.stop + 1]
+        chances = []
+        if self.shares_noise:
+            chances = [part.noise(columns, logits)] if not self.is_stateful else []
+        elif self.do_sample:
+            chances = [_stacked(part.probs(columns.start, columns.stop), guesses, logits)]
+            chances += [part.fresh(Randomness.uniform, guesses.shape[1], logits.device)]
+            chances += [part.fresh(Randomness.exponential, logits.shape[2], logits.device)]
+
+        def step(process: Callable[[Tensor], Tensor], logits: Tensor, tokens: Tensor, spoilt: Tensor, *chances: Tensor) -> Any:
+            scores = process(logits := logits.to(torch.float32, copy=True))
+            if self.shares_noise and self.is_stateful:  # a processor that draws random numbers draws them first
+                chances = (part.noise(columns, logits),)
+            verdict = self._judge(tokens[:, columns.start : columns.stop], decided, scores, *chances)
+            table = [spoilt.expand(len(tokens), 1), tokens, *verdict]
+            return torch.cat([column.long() for column in table], 1), logits, scores
+
+        spoilt = part.tokens.new_zeros(()) if spoilt is None else spoilt.to(logits.device)
+        inputs, graphs = (logits, part.tokens, spoilt, *chances), graphs if decided is None else None
+        table, logits, scores = self._run(step, self.processors, part, columns.stop - 1, graphs, *inputs)
+        rows = self._ranks.agree(table).tolist()
+        first, invalid = 2 + part.length, len(columns)
+        tokens = [row[first : first + row[first - 1]] for row in rows]
+        drafted = [row[1 : first - 1] for row in rows]
+        return Verdict(bool(rows[0][0]), drafted, tokens, [row[-invalid:] for row in rows], logits, scores)
+
+    def _run(self, step: Any, chain: Sequence[Processor], part: Part, column: int, graphs: Any, *inputs: Tensor) -> Any:
+        """`step(process, *inputs)`, where `process` applies `chain` to scores that end at that `column` of the draft."""
+        if graphs is None or inputs[0].numel() > _MOST_GRAPHED or not all(map(processors.is_warper, chain)):
+            texts = functools.cache(functools.partial(part.texts, column))
+            return step(functools.partial(processors.apply_to_columns, chain, texts), *inputs)
+
+        def with_settings(settings: Tensor, *inputs: Tensor) -> Any:
+            return tuple(step(functools.partial(processors.warp, chain, settings), *inputs))
+
+        signature, settings = self._warpers
+        return graphs.run((step.__qualname__, signature, self.rule), with_settings, settings, *inputs)
+
+    @functools.cached_property
+    def _warpers(self) -> tuple[Any, Tensor]:
+        return processors.signature_of(self._for_draft), processors.settings_of(self._for_draft)
+
+    def _judge(self, tokens: Tensor, decided: Tensor | None, scores: Tensor, *chances: Tensor) -> tuple[Tensor, ...]:
+        """For n columns of `scores`: how many tokens each row decides, those tokens, and where it can decide none.
+
+        They are [rows, 1], [rows, n or more] and [rows, n].
         """
-        width = scored.logits.shape[1]
-        span = 1 if self.is_stateful else width
-        spoilt = draft.ids.new_zeros(()) if scored.spoilt is None else scored.spoilt.to(draft.ids.device)
-        spoilt = spoilt.expand(len(draft.ids), 1)
-        if self.is_stateful:
-            self.noise.give_back()  # a processor that draws random numbers must find them in their usual order
-            if scored.spoilt is not None and self._ranks.agree(spoilt).any():
-                return
-        for first in range(0, width, span):
-            places = range(first, first + span)
-            logits = [scored.logits[:, place].to(draft.ids.device, torch.float32, copy=True) for place in places]
-            prefixes = [draft.ids[:, : draft.start + place] for place in places]
-            scores = [apply(self._for_target, *pair) for pair in zip(prefixes, logits, strict=True)]
-            verdict = self._judge(draft, first, scores)
-            is_spoilt, drafted, tokens, counts, invalid = self._fetch(spoilt, draft.tokens, *verdict)
-            if any(is_spoilt[0]):
-                return
-            for row, (count,) in enumerate(counts):
-                rows.decide(row, tokens[row][:count], drafted[row], first)
-
-            for index, place in enumerate(places):
-                if any(row[index] for row in invalid):
-                    fail_as_plain(scores[index])
-                if not rows.has_column():
-                    return
-                column, origins = rows.commit()
-                self.noise.advance(draft.start + place + 1)
-                yield Column(column, origins, logits[index], scores[index], scored, place)
-                # The next logits hold only if every row committed the token that the target was fed.
-                if rows.done or place == draft.length or column != [row[place] for row in drafted]:
-                    return
-
-    def _judge(self, draft: Draft, first: int, scores: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """Each row's tokens for n columns of `scores` from the place `first`, of which its first `counts` stand.
-
-        Returns tokens, counts and where the scores are no distribution: [batch, n or more], [batch, 1], [batch, n].
-        """
-        end = first + len(scores)
-        tokens = draft.tokens[:, first:end]
-        if self.ignores_draft:
-            chosen, invalid = self._own_choices(draft.start + first, scores)
-            chosen = chosen if draft.decided is None else overrule(chosen, draft.decided[:, first:end])
-            kept = rules.coupled(tokens[:, : len(scores) - 1], chosen)
-        else:
-            target, invalid = distribution(torch.stack(scores, 1))
-            if tokens.shape[1] == len(scores):  # the bonus token's scores are missing, and what stands in is not used
-                target = torch.cat([target, target[:, -1:]], 1)
-            probs = _stacked(draft.probs[first:end], tokens, target)
-            if draft.decided is not None:
-                decided = draft.decided[:, first : first + target.shape[1]]
-                target = _certain(target, decided)
-                probs = _certain(probs, decided[:, :-1])
-            rule = rules.block if self.rule == "block" else rules.rejection
-            kept, weights = rule(tokens, probs, target, self._randomness.uniform(tokens))
-            last = rules.race(weights, self._randomness.exponential(weights))
-            chosen = torch.nn.functional.pad(tokens.long(), (0, 1)).scatter(1, kept[:, None], last[:, None])
-        return chosen, torch.minimum(kept + 1, rules.leading(~invalid))[:, None], invalid
-
-    def _own_choices(self, column: int, scores: list[Tensor]) -> tuple[Tensor, Tensor]:
-        """What plain `generate` would pick from `column` on, and where it would raise."""
+        count = scores.shape[1]
         if not self.do_sample:
-            chosen = torch.stack([part.argmax(-1) for part in scores], 1)
-            return chosen, torch.zeros_like(chosen, dtype=torch.bool)
-        probs, invalid = distribution(torch.stack(scores, 1))
-        noise = [self.noise.at(column + index, part) for index, part in enumerate(scores)]
-        return rules.race(probs, torch.stack(noise, 1)), invalid
-
-    def _fetch(self, *parts: Tensor) -> list[list[list[int]]]:
-        """Tensors of [batch, n] as lists, in one transfer from the device."""
-        table = self._ranks.agree(torch.cat([part.long() for part in parts], 1)).cpu()
-        return [part.tolist() for part in table.split([part.shape[1] for part in parts], 1)]
-
-
-def fail_as_plain(scores: Tensor) -> None:
-    """Raise the error that plain `generate` raises for `scores` that are no distribution."""
-    torch.multinomial(scores.softmax(-1).cpu(), 1)
-
-
-def _stacked(draft_probs: Sequence[Tensor | None], tokens: Tensor, target: Tensor) -> Tensor:
-    """The draft's distributions as [batch, K, vocab]."""
-    draft = torch.zeros_like(target[:, 1:])
-    for place, probs in enumerate(draft_probs):
-        if probs is None:
-            draft[:, place].scatter_(1, tokens[:, place, None].long(), 1.0)
+            chosen = scores.argmax(-1)
+            invalid = torch.zeros_like(chosen, dtype=torch.bool)
         else:
-            draft[:, place] = probs
+            target, invalid = distribution(scores)
+        if self.ignores_draft:
+            chosen = rules.race(target, *chances) if self.do_sample else chosen
+            chosen = chosen if decided is None else overrule(chosen, decided[:, :count])
+            kept = rules.coupled(tokens[:, : count - 1], chosen)
+        else:
+            probs, uniforms, noise = chances
+            if tokens.shape[1] == count:  # the bonus token's scores are missing, and what stands in is not used
+                target = torch.cat([target, target[:, -1:]], 1)
+            if decided is not None:
+                decided = decided[:, : target.shape[1]]
+                target, probs = _certain(target, decided), _certain(probs, decided[:, :-1])
+            kept, weights = (rules.block if self.rule == "block" else rules.rejection)(tokens, probs, target, uniforms)
+            last = rules.race(weights, noise)
+            chosen = torch.nn.functional.pad(tokens, (0, 1)).scatter(1, kept[:, None], last[:, None])
+        return torch.minimum(kept + 1, rules.leading(~invalid))[:, None], chosen, invalid
+
+
+def draw(draft: Draft, logits: Tensor, graphs: Any = None) -> None:
+    """Add a column to `draft`, drawn from `logits`, [rows, vocab], each row by its own sampler."""
+    graphs = graphs if logits.device == draft.tokens.device else None
+    logits = align(logits.to(draft.tokens.device), draft.vocab)
+    token = confidence = probs = None
+    for part in parts_of(draft, range(len(logits))):
+        choice = part.sampler.draw(part, part.of(logits), graphs)
+        token, confidence = part.put(token, choice.token), part.put(confidence, choice.confidence)
+        draft.broken = choice.broken.clone() if draft.broken is None else draft.broken | choice.broken
+        if not part.sampler.ignores_draft:
+            probs = part.put(probs, choice.probs if graphs is None else choice.probs.clone())
+    assert token is not None and confidence is not None
+    draft.add_drawn(token, confidence, probs)
+
+
+def _stacked(draft_probs: Sequence[Tensor | None], tokens: Tensor, logits: Tensor) -> Tensor:
+    """The draft's distributions as [rows, K, vocab]."""
+    if draft_probs and all(probs is not None for probs in draft_probs):
+        return torch.stack(draft_probs, 1)  # type: ignore[arg-type]
+    draft = torch.zeros((*tokens.shape, logits.shape[2]), device=logits.device).scatter_(2, tokens[..., None], 1.0)
+    for column, probs in enumerate(draft_probs):
+        if probs is not None:
+            draft[:, column] = probs
     return draft
 
 

@@ -31,7 +31,7 @@ class Feed(NamedTuple):
     """What a pass reads: some rows, with any number of new tokens each."""
 
     rows: Sequence[Row]
-    ids: Tensor  # [rows, columns], of which the pass reads the last `width`
+    ids: Tensor  # [rows, width]; in lock-step, with all earlier columns too
     real: np.ndarray  # [rows, width], which of those are tokens and not padding
     logits: int = 1  # the number of last columns that need logits
     taps: Taps = NO_TAPS
@@ -43,14 +43,14 @@ class Feed(NamedTuple):
 
 
 class Scored(NamedTuple):
-    """What one pass computed for the columns from `start` up to `end`."""
+    """What one pass computed."""
 
-    start: int
-    end: int
     logits: Tensor  # [rows, n, vocab], in the model's dtype, for the token after each of the last n columns
-    states: dict[int, Tensor] = {}  # noqa: RUF012  # for each tap, [rows, end - start, hidden]
+    states: dict[int, Tensor] = {}  # noqa: RUF012  # for each tap, [rows, width, hidden]
+    real: np.ndarray = np.ones((0, 0), bool)  # the feed's
+    size: int = 0  # the tokens that were computed, padding included
     outputs: Any = None  # the model's own, with the attentions and hidden states that the caller asked for
-    spoilt: Tensor | None = None  # [], whether a pass over a draft held NaN; attention spreads it to earlier columns
+    graphs: Any = None  # the runner's
 
 
 class Store(Protocol):
@@ -69,14 +69,17 @@ class Runner(Protocol):
     """Made for one call. Its store may outlive it, and refers to no model."""
 
     store: Any  # a `Store`
-    is_graphed: bool = False  # its passes are queued far faster than they run, so to wait for one is dear
+    is_lock_step: bool = False  # every pass is over all its rows, padding included, and gets their whole texts
+    skips_padding: bool = False  # a pass costs by its tokens, and not by its rows times its width
+    # If its passes are replayed, the graphs for what follows them. To wait for such a pass is dear.
+    graphs: Any = None
 
     @property
     def name(self) -> str:
         """For `stats.runner`."""
 
     def run(self, feed: Feed) -> Scored:
-        """One pass, which lengthens the feed's rows. `start` and `end` are 0 and the feed's width."""
+        """One pass, which lengthens the feed's rows."""
 
     def keep(self, lengths: Mapping[Row, int]) -> None:
         """Call it once a round, also if nothing is to be forgotten."""

@@ -30,6 +30,11 @@ class StockCache:
         self._saved: list[tuple[int, Undo]] = []  # the lengths before this round's first passes, with the ways back
         self._stop_recording: Undo | None = None  # set while the cache holds a whole pass over a draft
 
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return sum(tensor.nbytes for layer in layers(self.cache) for tensor in _tensors_in(vars(layer)))
+
     @contextlib.contextmanager
     def passing(self, end: int, *, is_draft: bool) -> Iterator[None]:
         """Around a pass up to the column `end`. If it raises, it is undone: its layers may be of different lengths."""

@@ -35,7 +35,7 @@ def fingerprint(model: Any) -> tuple[Any, ...]:
     It refers to no model.
     """
     modules = list(model.modules())
-    code = frozenset(map(weakref.ref, functions_behind(set(map(type, modules)))))
+    code = frozenset(map(weakref.ref, functions_behind(set(map(type, modules))) + compat.overrides()))
     configs = [_summary(vars(config)) for config in (model.config, model.config.get_text_config(decoder=True))]
     weights = [mark(tensor) for module in users_modules(model) for tensor in _tensors_of(module)]
     return *map(_module, modules), code, *map(_hook, compat.hooks(None)), *configs, *weights
@@ -54,7 +54,7 @@ def functions_behind(kinds: set[type]) -> list[Any]:
     sources = [sys.modules[name] for name in {kind.__module__ for kind in kinds} if name.startswith("transformers.")]
     values = [getattr(kind, name) for kind in kinds for name in ("forward", "__call__")]
     values += [value for owner in (*kinds, *sources, nn.functional) for value in list(vars(owner).values())]
-    return [value for value in values if isinstance(value, types.FunctionType | functools.partial)] + compat.overrides()
+    return [value for value in values if isinstance(value, types.FunctionType | functools.partial)]
 
 
 class Watch:

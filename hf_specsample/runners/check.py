@@ -99,14 +99,14 @@ def _compare(model: tf.PreTrainedModel, probe: Probe, back_end: Open | None) -> 
     ids, prompt = probe.ids, probe.prompt
     text, junk = ids.split([prompt + STEPS, JUNK], 1)
     steps = _steps(probe)
-    batch = probe.after_prompt(back_end)
-    wide = batch.run(ids, STEPS + JUNK).logits[:, :STEPS]
-    batch.keep(prompt)
-    other_tail = batch.run(torch.cat([text, (junk + probe.vocab // 2) % probe.vocab], 1), STEPS + JUNK).logits[
+    trial = probe.after_prompt(back_end)
+    wide = trial.run(ids, STEPS + JUNK)[:, :STEPS]
+    trial.keep(prompt)
+    other_tail = trial.run(torch.cat([text, (junk + probe.vocab // 2) % probe.vocab], 1), STEPS + JUNK)[
         :, :STEPS
     ]
-    batch.keep(text.shape[1] - 1)
-    rewound = batch.run(text).logits
+    trial.keep(text.shape[1] - 1)
+    rewound = trial.run(text)
 
     pairs = (wide, steps), (rewound, steps[:, -1:]), (other_tail, wide)
     in_one_pass, after_rewind, by_later = (distance(actual.float(), expected.float()) for actual, expected in pairs)
@@ -124,8 +124,8 @@ def _compare(model: tf.PreTrainedModel, probe: Probe, back_end: Open | None) -> 
 
 
 def _steps(probe: Probe) -> Tensor:
-    batch = probe.after_prompt()
-    return torch.cat([batch.run(probe.ids[:, : probe.prompt + step + 1]).logits for step in range(STEPS)], 1)
+    trial = probe.after_prompt()
+    return torch.cat([trial.run(probe.ids[:, : probe.prompt + step + 1]) for step in range(STEPS)], 1)
 
 
 def _allowed(model: tf.PreTrainedModel, probe: Probe, steps: Tensor) -> float:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from . import compat
 from .base import Feed
-from .modules import PassCache, Window, additive
+from .attention import additive
+from .modules import PassCache, Window
 from .stock import tapped
 
 _MARGIN = 16  # tokens; the self-check's passes are shorter
@@ -32,7 +33,8 @@ class Decoder:
             inputs["position_ids"] = cache.positions
         if self._cuts_logits:
             inputs["logits_to_keep"] = feed.logits
-        outputs = self._model(input_ids=feed.ids, use_cache=True, return_dict=True, **inputs, **feed.taps.arguments)
+        inputs |= {name: value for name, value in feed.taps.arguments.items() if name not in compat.SHARED_KV}
+        outputs = self._model(input_ids=feed.ids, use_cache=True, return_dict=True, **inputs)
         return outputs.logits[:, -feed.logits :], tapped(outputs.get("hidden_states"), feed.taps, feed.width)
 
 

@@ -8,7 +8,7 @@ import torch
 import transformers as tf
 from torch import Tensor
 
-from .base import Feed, Runner, Scored
+from .base import Feed, Row, Runner, Scored
 from .devices import upload
 from .store import KVStore
 
@@ -45,10 +45,14 @@ class PassCache(tf.Cache):
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> tuple[Tensor, ...]:
         window = self._store.window_of(layer_idx)
         rows, slots = self._rows.to(keys.device), self._slots[window].to(keys.device)
-        buffers = [buffer[self._span] for buffer in self._store.buffers(layer_idx, keys, values)[:2]]
-        for buffer, new in zip(buffers, (keys, values), strict=True):
-            buffer[rows, :, slots] = new.transpose(1, 2).to(buffer.dtype)
-        return tuple(buffer[:, :, : self._visible[window]] for buffer in buffers)
+        for buffer, new in zip(self._store.buffers(layer_idx, keys, values)[:2], (keys, values), strict=True):
+            buffer[self._span][rows, :, slots] = new.transpose(1, 2).to(buffer.dtype)
+        return self.held(layer_idx)
+
+    def held(self, layer: int) -> tuple[Tensor, ...]:
+        """Its keys and values, as far as attention reads them."""
+        visible = self._visible[self._store.window_of(layer)]
+        return tuple(buffer[self._span, :, :visible] for buffer in self._store.layers[layer][:2])
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.claimed_length
@@ -67,8 +71,8 @@ class PassCache(tf.Cache):
         return (ages >= 0) & (ages < window.size) if window.size else ages >= 0
 
 
-# From a feed whose ids are the new ones alone, to its logits and tapped states.
-Network = Callable[[Feed, PassCache], tuple[Tensor, dict[int, Tensor]]]
+Result = tuple[Tensor, dict[int, Tensor]]  # the logits, and the tapped states
+Network = Callable[[Feed, PassCache], Result]
 
 
 class ModulesRunner(Runner):
@@ -82,7 +86,7 @@ class ModulesRunner(Runner):
         return "modules"
 
     def run(self, feed: Feed) -> Scored:
-        feed = feed._replace(ids=feed.ids[:, feed.ids.shape[1] - feed.width :].to(self._device))
+        feed = feed._replace(ids=feed.ids.to(self._device))
         lengths = [row.length for row in feed.rows]
         ends = range(feed.width, 0, -_COLUMNS_AT_ONCE)[::-1]
         try:
@@ -90,53 +94,53 @@ class ModulesRunner(Runner):
         except BaseException:
             self.keep(dict(zip(feed.rows, lengths, strict=True)))
             raise
-        logits, states = pieces[-1]
+        logits, states, _ = pieces[-1]
         if len(pieces) > 1:
-            states = {tap: torch.cat([piece[tap] for _, piece in pieces], 1) for tap in states}
-        return Scored(0, feed.width, logits, states)
+            states = {tap: torch.cat([piece[tap] for _, piece, _ in pieces], 1) for tap in states}
+        return Scored(logits, states, feed.real, sum(size for *_, size in pieces), graphs=self.graphs)
 
-    def _in_order(self, feed: Feed) -> tuple[Tensor, dict[int, Tensor]]:
-        """A pass is over a run of the store's rows. Those between the feed's own get padding alone."""
-        indices = np.array([row.index for row in feed.rows])  # type: ignore[attr-defined]
-        span = slice(int(indices.min()), int(indices.max()) + 1)
-        if list(feed.rows) == self.store.rows[span]:
-            return self._advance(feed, span)
-        places, sources = indices - span.start, np.zeros(span.stop - span.start, np.int64)
+    def _span(self, feed: Feed) -> slice:
+        """A pass is over a run of the store's rows."""
+        indices = [row.index for row in feed.rows]  # type: ignore[attr-defined]
+        return slice(min(indices), max(indices) + 1)
+
+    def _in_order(self, feed: Feed) -> tuple[Tensor, dict[int, Tensor], int]:
+        """Rows of the span that are not the feed's get padding alone."""
+        span = self._span(feed)
+        places = np.array([row.index for row in feed.rows]) - span.start  # type: ignore[attr-defined]
+        sources = np.zeros(span.stop - span.start, np.int64)
+        if np.array_equal(places, np.arange(len(sources))):
+            return *self._advance(feed, span), feed.real.size
         sources[places] = np.arange(len(places))
-        real = np.zeros((len(sources), feed.width), bool)
-        real[places] = feed.real
+        rows, real = [Row() for _ in sources], np.zeros((len(sources), feed.width), bool)
+        for place, row, mask in zip(places, feed.rows, feed.real, strict=True):
+            rows[place], real[place] = row, mask
         there, back = (upload(torch.from_numpy(order), self._device) for order in (sources, places))
         states = None if feed.states is None else feed.states[there]
-        feed = feed._replace(rows=self.store.rows[span], ids=feed.ids[there], real=real, states=states)
-        logits, tapped = self._advance(feed, span)
-        return logits[back], {tap: part[back] for tap, part in tapped.items()}
+        logits, tapped = self._advance(feed._replace(rows=rows, ids=feed.ids[there], real=real, states=states), span)
+        return logits[back], {tap: part[back] for tap, part in tapped.items()}, real.size
 
-    def _advance(self, feed: Feed, span: slice) -> tuple[Tensor, dict[int, Tensor]]:
-        counts = feed.real.sum(1).tolist()
-        self.store.reserve(feed.rows, counts)
-        ends = np.array([row.length for row in feed.rows]) + counts
-        visible = {
-            window: max(int((ends - layout.firsts[span]).max()), 1) for window, layout in self.store.layouts.items()
-        }
-        result = self._pass(feed, span, visible)
-        for row, count in zip(feed.rows, counts, strict=True):
+    def _advance(self, feed: Feed, span: slice) -> Result:
+        counts = {row: count for row, count in zip(feed.rows, feed.real.sum(1).tolist(), strict=True) if count}
+        self.store.reserve(list(counts), list(counts.values()))
+        ends = np.array([row.length + counts.get(row, 0) for row in feed.rows])
+        layouts = self.store.layouts
+        result = self._pass(feed, span, {window: int((ends - layouts[window].firsts[span]).max(initial=1)) for window in layouts})
+        for row, count in counts.items():
             row.length += count
         return result
 
-    def _pass(self, feed: Feed, span: slice, visible: dict[int, int]) -> tuple[Tensor, dict[int, Tensor]]:
+    def _pass(self, feed: Feed, span: slice, visible: dict[int, int]) -> Result:
         table = upload(self._table(feed, span), self._device)
         return self._network(feed, PassCache(self.store, span, table, visible))
 
     def _table(self, feed: Feed, span: slice) -> Tensor:
         """All that a pass knows of its rows, for one transfer: positions, the mask, and each layout's `firsts`."""
         lengths = np.array([[row.length] for row in feed.rows])
-        positions = np.maximum(lengths + feed.real.cumsum(1) - 1, 0)  # padding repeats the one before it
         firsts = [layout.firsts[span, None] for layout in self.store.layouts.values()]
+        # Padding repeats the position before it, and must see at least one slot.
+        positions = np.maximum(lengths + feed.real.cumsum(1) - 1, np.max(firsts, 0))
         return torch.from_numpy(np.concatenate([positions, feed.real, *firsts], 1, dtype=np.int64))
-
-
-def additive(seen: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, torch.finfo(dtype).min)
 
 
 def _piece(feed: Feed, start: int, end: int) -> Feed:

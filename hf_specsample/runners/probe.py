@@ -1,15 +1,17 @@
 """A made-up text, read the way that a call reads its own. The self-check compares passes over it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import transformers as tf
 from torch import Tensor
 
 from . import caches, compat
 from .base import Prepared, Runner
-from .batch import Batch, extended, host_mask
+from .reader import Reader
+from .texts import Excerpt, Text, extended, host_mask
 from .caches import StockCache
 from .stock import StockRunner
 from .store import KVStore
@@ -20,6 +22,20 @@ PROMPT, STEPS, JUNK = 4, 2, 2  # columns
 
 _TOKENS = 53  # the ids stay below this, as special tokens are mostly last
 _LARGEST_VALUE = 1e4  # which float16 still holds
+
+
+class Trial(NamedTuple):
+    """A probe's text on a runner. All that follows the `prompt` counts as drafted."""
+
+    reader: Reader
+    prompt: int
+
+    def run(self, ids: Tensor, logits: int = 1) -> Tensor:
+        excerpt = Excerpt(list(self.reader.rows), np.full(len(ids), self.prompt), ids[:, self.prompt :])
+        return self.reader.run(excerpt, logits).logits
+
+    def keep(self, length: int) -> None:
+        self.reader.keep(dict.fromkeys(self.reader.rows, length))
 
 
 class Probe:
@@ -35,20 +51,24 @@ class Probe:
         numbers = torch.arange(rows * (self.prompt + STEPS + JUNK), device=compat.input_device(self._model))
         self.ids = (7 * numbers.view(rows, -1) + 11) % self.vocab
 
-    def after_prompt(self, back_end: Open | None = None) -> Batch:
-        """A batch that has read the prompt: on `back_end`, or on the stock runner."""
+    def after_prompt(self, back_end: Open | None = None) -> Trial:
+        """On `back_end`, or on the stock runner."""
         ids, cache, length = self.ids[:, : self.prompt], self._empty_cache(), 0
+        mask = host_mask(self._mask(ids), len(ids))
+        texts = [Text(*row) for row in zip(ids.tolist(), mask, strict=True)]
         if self.prompt > PROMPT:
-            self._on_stock(ids[:, :PROMPT], cache, 0).run(ids[:, :PROMPT])
+            Trial(Reader.holding(self._stock(ids[:, :PROMPT], cache, 0), texts, 0), PROMPT).run(ids[:, :PROMPT])
             _lengthen(cache, length := self.prompt - 1, self._window)
         if back_end is None:
-            batch = self._on_stock(ids, cache, length)
+            reader = Reader.holding(self._stock(ids, cache, length), texts, length)
         else:
-            mask = host_mask(self._mask(ids), len(ids))
-            batch = Batch(back_end(self._model, KVStore(compat.cache_windows(cache), len(ids))), length, mask)
-            batch.runner.store.adopt(cache, extended(mask, length))
-        batch.run(ids)
-        return batch
+            reader = Reader(back_end(self._model, KVStore(compat.cache_windows(cache), len(ids))))
+            for text in texts:
+                reader.join(text, column=length)
+            reader.runner.store.adopt(cache, extended(mask, length))
+        trial = Trial(reader, self.prompt)
+        trial.run(ids)
+        return trial
 
     def why_not_like_the_call(self) -> str | None:
         own, theirs = (type(caches.decoder_side(cache)) for cache in (self._empty_cache(), self._cache))
@@ -75,7 +95,7 @@ class Probe:
         mask[-1, 0] = not self._padding
         return mask
 
-    def _on_stock(self, ids: Tensor, cache: Any, length: int) -> Batch:
+    def _stock(self, ids: Tensor, cache: Any, length: int) -> StockRunner:
         model, kwargs = self._model, self._call.kwargs
         settings: dict[str, Any] = {"use_cache": kwargs.get("use_cache", True), "disable_compile": True}
         if cache is not None:
@@ -93,9 +113,7 @@ class Probe:
         prompt = None if model.config.is_encoder_decoder else ids
         config, prepared = compat.prepared(model, prompt, max_length=self.ids.shape[1] + 1, **settings)
         store = StockCache(compat.cache_in(prepared), len(ids), length, is_precious=False)
-        return Batch(
-            StockRunner(Prepared(model, config, options_of(self._call) | prepared), store, STEPS + JUNK), length
-        )
+        return StockRunner(Prepared(model, config, options_of(self._call) | prepared), store, STEPS + JUNK)
 
 
 def options_of(call: Prepared) -> dict[str, Any]:

@@ -16,6 +16,7 @@ class StockRunner(Runner):
     """Inputs go through the model's own `prepare_inputs_for_generation`. Rows move in lock-step, padding and all."""
 
     name = "stock"
+    is_lock_step = True
 
     def __init__(
         self, call: Prepared, store: StockCache, depth: int, *, covered: int | None = None, outputs: Any = None
@@ -46,7 +47,7 @@ class StockRunner(Runner):
         if outputs.logits.shape[1] > feed.logits:  # some models return a whole prompt's, which must not stay in memory
             outputs.logits = outputs.logits[:, -feed.logits :].clone()
         self._outputs = outputs
-        return Scored(0, feed.width, outputs.logits, states, outputs)
+        return Scored(outputs.logits, states, feed.real, feed.real.size, outputs)
 
     def keep(self, lengths: Any) -> None:
         length = min(lengths.values())

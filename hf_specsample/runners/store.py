@@ -1,5 +1,6 @@
 """The KV store: keys and values in buffers with spare room, where every row has its own length."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,12 +15,13 @@ from .base import Row
 FULL = 0  # the window of a layer that keeps every token
 
 _SPARE_SLOTS = 256  # at least; and an eighth of a longer text
-_LOOK_BACK = 32  # tokens that a sliding layer holds beyond its window, for a rewind past the latest `keep`
+LOOK_BACK = 32
 
 
 @dataclass(eq=False)
 class StoredRow(Row):
     index: int = 0  # in the buffers
+    store: Any = None
     settled: int = 0  # its length at the latest `keep`
 
 
@@ -39,41 +41,70 @@ class Layer(NamedTuple):
 class KVStore:
     """Rows lie side by side, with no gap. A layer's buffers are made when it is first written to."""
 
-    def __init__(self, windows: Sequence[int] = (), rows: int = 0) -> None:
-        """`windows` has each layer's sliding window, or `FULL`, as is any layer that it leaves out."""
+    def __init__(self, windows: Sequence[int] = (), height: int = 1, look_back: int = LOOK_BACK) -> None:
+        """`windows` has each layer's sliding window, or `FULL`, as is any layer that it leaves out.
+
+        It has room for `height` rows before it must grow. A sliding layer holds `look_back` tokens more than its window,
+        for a rewind past the latest `keep`.
+        """
+        self.windows, self.height, self.look_back = tuple(windows), height, look_back
         self.rows: list[Any] = []
         self.layers: dict[int, Layer] = {}
-        self.layouts = {window: Layout(0, np.zeros(0, np.int64)) for window in sorted({FULL, *windows})}
+        self.layouts = {window: Layout(0, np.zeros(height, np.int64)) for window in sorted({FULL, *windows})}
         self.moves = 0  # whoever knows the buffers by address must look again when this goes up
-        self.windows = tuple(windows)
-        for _ in range(rows):
-            self.add()
+        self._used = 0  # the rows of the buffers that have ever been written to
 
-    def add(self, like: Row | None = None, length: int = 0) -> Row:
-        """A new row, which begins with up to `length` tokens of `like`."""
-        row = StoredRow(index=len(self.rows))
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return sum(layer.keys.nbytes + layer.values.nbytes for layer in self.layers.values())
+
+    def add(self, like: Any = None, length: int = 0) -> StoredRow:
+        """A new row, which begins with up to `length` tokens of `like`: a row of this store or another."""
+        row = StoredRow(index=len(self.rows), store=weakref.proxy(self))
         self.rows.append(row)
-        self.reserve([], [])
-        if isinstance(like, StoredRow):
-            self._copy(like, row.index)
-            row.length = like.length
-        self.keep(row, length)
+        if len(self.rows) > self.height:
+            self.height = len(self.rows)
+            self.reserve([], [])
+        if row.index < self._used:
+            self._clear(row.index)
+        self._used = max(self._used, len(self.rows))
+        self.keep(row, 0)
+        length = 0 if like is None or like.store.windows != self.windows else min(length, like.length)
+        if length and like.store.holds(like, length):
+            wanted = {window: _oldest(length - self.look_back, window) for window in self.layouts}
+            self._set_firsts(row, {window: max(first, _first_of(like, window)) for window, first in wanted.items()})
+            like.settled = min(like.settled, length)  # or making room might take from it what is to be copied
+            self.reserve([row], [length])
+            self._copy(like, row, length)
         return row
 
+    def copy_of(self, row: Any) -> StoredRow:
+        """In a store of its own, with no spare room."""
+        store = KVStore(self.windows)
+        firsts = {window: _first_of(row, window) for window in self.layouts}
+        store.layouts = {window: Layout(row.length - first, np.array([first])) for window, first in firsts.items()}
+        store._copy(row, saved := StoredRow(store=store), row.length)
+        return saved
+
+    def holds(self, row: Any, length: int) -> bool:
+        """Whether no sliding layer has let go of tokens that the next one after `length` needs."""
+        return all(_first_of(row, window) <= _oldest(length, window) for window in self.layouts)
+
     def keep(self, row: Any, length: int) -> None:
-        """The only rewind. If a sliding layer has let go of tokens that `length` would need, all are forgotten."""
+        """The only rewind. If the store no longer `holds` that length, all is forgotten."""
         length = min(length, row.length)
-        if any(layout.firsts[row.index] > _oldest(length, window) for window, layout in self.layouts.items()):
+        if not length or not self.holds(row, length):
             length = 0
-        if not length:
-            for layout in self.layouts.values():
-                layout.firsts[row.index] = 0
+            self._set_firsts(row, dict.fromkeys(self.layouts, 0))
         row.length = row.settled = length
 
     def drop(self, row: Any) -> None:
         last = self.rows.pop()
         if last is not row:
-            self._copy(last, row.index)
+            self._clear(row.index)
+            self._set_firsts(row, {window: _first_of(last, window) for window in self.layouts})
+            self._copy(last, row, last.length)
             self.rows[row.index], last.index = last, row.index
         row.length = 0
 
@@ -91,17 +122,16 @@ class KVStore:
         ends = np.array([row.length for row in self.rows], np.int64)
         ends[[row.index for row in rows]] += np.asarray(counts, np.int64)
         for window, layout in self.layouts.items():
-            height = max(len(layout.firsts), len(ends))
-            firsts = np.zeros(height, np.int64)
+            firsts = np.zeros(self.height, np.int64)
             firsts[: len(layout.firsts)] = layout.firsts
-            has_room = height == len(layout.firsts) and (ends - firsts[: len(ends)]).max(initial=0) < layout.slots
+            has_room = self.height == len(layout.firsts) and (ends - firsts[: len(ends)]).max(initial=0) < layout.slots
             if has_room and window == FULL:
                 continue
             for row in self.rows:
-                firsts[row.index] = max(firsts[row.index], _oldest(row.settled - _LOOK_BACK, window))
+                firsts[row.index] = max(firsts[row.index], _oldest(row.settled - self.look_back, window))
             slots = self._slots_for(int((ends - firsts[: len(ends)]).max(initial=0)) + 1, window)
             # A sliding layer does not stay in the large buffer of its prompt.
-            is_wasteful = window != FULL and layout.slots > max(2 * slots, window + 2 * _SPARE_SLOTS)
+            is_wasteful = window != FULL and layout.slots > max(2 * slots, window + self.look_back + 2 * _SPARE_SLOTS)
             if is_wasteful or not has_room:
                 self._move(window, Layout(slots if is_wasteful else max(slots, layout.slots), firsts))
 
@@ -127,17 +157,13 @@ class KVStore:
         for index in compat.filled_layers(cache):
             keys, values = cache.layers[index].keys, cache.layers[index].values
             layer = self.buffers(index, keys, values)
-            for row, columns, slots in self._spans(layer, real[:, real.shape[1] - keys.shape[2] :]):
+            for row, _, columns, slots in self._spans(layer, self.rows, real[:, real.shape[1] - keys.shape[2] :]):
                 layer.keys[row, :, slots] = keys[row, :, columns]
                 layer.values[row, :, slots] = values[row, :, columns]
             compat.fill_cached_layer(cache, index, keys[:, :, :0].clone(), values[:, :, :0].clone(), 0)
 
-    def to_cache(
-        self,
-        cache: Any,
-        real: np.ndarray,
-    ) -> None:
-        """Give `cache` the rows as transformers would hold them, with zeros where `real`, [rows, columns], is not.
+    def to_cache(self, cache: Any, rows: Sequence[Any], real: np.ndarray) -> None:
+        """Give `cache` the `rows` as transformers would hold them, with zeros where `real`, [rows, columns], is not.
 
         Layers that it has already are passed over, so this also mends an interrupted `adopt` or `to_cache`.
         """
@@ -146,9 +172,9 @@ class KVStore:
             keys, values = (
                 part.new_zeros(len(seen), part.shape[1], seen.shape[1], part.shape[3]) for part in layer[:2]
             )
-            for row, columns, slots in self._spans(layer, seen):
-                keys[row, :, columns] = layer.keys[row, :, slots]
-                values[row, :, columns] = layer.values[row, :, slots]
+            for row, own, columns, slots in self._spans(layer, rows, seen):
+                keys[row, :, columns] = layer.keys[own, :, slots]
+                values[row, :, columns] = layer.values[own, :, slots]
             compat.fill_cached_layer(cache, index, keys, values, real.shape[1])
             self._release(index)
 
@@ -156,12 +182,12 @@ class KVStore:
         del self.layers[index]
         self.moves += 1
 
-    def _spans(self, layer: Layer, real: np.ndarray) -> Iterator[tuple[int, slice, slice]]:
-        """Each run of tokens in `real`, the mask of the rows' last columns: its row, its columns and its slots."""
-        for row, mask in zip(self.rows, real, strict=True):
+    def _spans(self, layer: Layer, rows: Sequence[Any], real: np.ndarray) -> Iterator[tuple[int, int, slice, slice]]:
+        """Each run of tokens in `real`, the mask of the last columns: its row there and here, its columns and slots."""
+        for number, (row, mask) in enumerate(zip(rows, real, strict=True)):
             slot = row.length - int(layer.layout.firsts[row.index] + mask.sum())
             for start, end in np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2).tolist():
-                yield row.index, slice(start, end), slice(slot, slot + end - start)
+                yield number, row.index, slice(start, end), slice(slot, slot + end - start)
                 slot += end - start
 
     def _slots_for(self, needed: int, window: int) -> int:
@@ -186,13 +212,27 @@ class KVStore:
             self.moves += not stays
         self.layouts[window] = layout
 
-    def _copy(self, row: Any, index: int) -> None:
-        for window, layout in self.layouts.items():
-            held = row.length - int(layout.firsts[row.index])
-            layout.firsts[index] = layout.firsts[row.index]
-            for layer in self._layers_with(window):
-                for part in self.layers[layer][:2]:
-                    part[index, :, :held] = part[row.index, :, :held]
+    def _set_firsts(self, row: Any, firsts: dict[int, int]) -> None:
+        for window, first in firsts.items():
+            self.layouts[window].firsts[row.index] = first
+
+    def _clear(self, index: int) -> None:
+        """An earlier row may have left NaN, which no mask hides."""
+        for layer in self.layers.values():
+            layer.keys[index] = layer.values[index] = 0
+
+    def _copy(self, source: Any, row: Any, length: int) -> None:
+        """`row` has room, and begins no earlier than `source` does."""
+        for index, layer in list(source.store.layers.items()):
+            home, window = self.buffers(index, layer.keys, layer.values), self.window_of(index)
+            first, offset = _first_of(row, window), _first_of(source, window)
+            for part, own in zip(layer[:2], home[:2], strict=True):
+                own[row.index, :, : length - first] = part[source.index, :, first - offset : length - offset]
+        row.length = row.settled = length
+
+
+def _first_of(row: Any, window: int) -> int:
+    return int(row.store.layouts[window].firsts[row.index])
 
 
 def _oldest(position: int, window: int) -> int:

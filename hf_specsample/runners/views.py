@@ -47,14 +47,13 @@ def without_hooks(module: nn.Module) -> Any:
 
 
 def with_sdpa(model: Any) -> Any:
-    """With torch's own attention, which takes any mask. All its modules must share one config."""
-    if compat.attention_kind(model.config) == "sdpa":
+    """With torch's own attention, which takes any mask."""
+    if compat.attention_kind(model.config.get_text_config()) == "sdpa":
         return model
-    config = compat.with_attention_kind(model.config, "sdpa")
 
     def changed(module: nn.Module) -> nn.Module:
         view = view_of(module, _each_child(module, changed))
-        vars(view).update({"config": config} if "config" in vars(module) else {})
+        vars(view).update({"config": compat.with_attention_kind(module.config, "sdpa")} if "config" in vars(module) else {})
         return view
 
     share_memory(model, view := changed(model))

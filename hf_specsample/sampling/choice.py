@@ -14,17 +14,14 @@ class Choice(NamedTuple):
     broken: Tensor  # [], whether the logits were not numbers
 
 
-# From the text, the logits after it and Exp(1) noise, or None for the likeliest token.
-Choose = Callable[[Tensor, Tensor, Tensor | None], Choice]
+def choose(process: Callable[[Tensor], Tensor], is_shared: bool, logits: Tensor, noise: Tensor | None) -> Choice:
+    """`process` applies the logits processors. `noise` is Exp(1), or None for the likeliest token.
 
-
-def choose(
-    process: Callable[[Tensor, Tensor], Tensor], is_shared: bool, ids: Tensor, logits: Tensor, noise: Tensor | None
-) -> Choice:
-    """`process` applies the logits processors. `is_shared` says that the target will draw with the same noise."""
+    `is_shared` says that the target will draw with the same noise.
+    """
     broken = ~logits.amax(-1).isfinite().all()
     logits = logits.float().nan_to_num(nan=0.0, posinf=0.0, neginf=-torch.inf)
-    probs, _ = distribution(process(ids, logits))
+    probs, _ = distribution(process(logits))
     weights = probs if noise is None else probs / noise
     best, token = weights.max(-1, keepdim=True)
     # The wider the winner's lead in the race, the likelier that it wins the target's too.

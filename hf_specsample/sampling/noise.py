@@ -16,13 +16,13 @@ class Randomness:
     def __init__(self, generator: torch.Generator | None = None) -> None:
         self._generator = generator
 
-    def exponential(self, like: Tensor) -> Tensor:
+    def exponential(self, shape: torch.Size, device: torch.device) -> Tensor:
         with lock():
-            return self._empty(like).exponential_(generator=self._generator).clamp_(min=_LEAST_NOISE).to(like.device)
+            return self._empty(shape, device).exponential_(generator=self._generator).clamp_(min=_LEAST_NOISE).to(device)
 
-    def uniform(self, like: Tensor) -> Tensor:
+    def uniform(self, shape: torch.Size, device: torch.device) -> Tensor:
         with lock():
-            return self._empty(like).uniform_(generator=self._generator).to(like.device)
+            return self._empty(shape, device).uniform_(generator=self._generator).to(device)
 
     def undo_exponential(self, like: Tensor, before: Tensor) -> bool:
         """Go back to the state `before`, unless more than one draw has been made since.
@@ -31,7 +31,7 @@ class Randomness:
         """
         replay = torch.Generator(like.device if self._generator is None else self._generator.device)
         replay.set_state(before)
-        Randomness(replay).exponential(like)
+        Randomness(replay).exponential(like.shape, like.device)
         expected = replay.get_state().numpy().tobytes()
         with lock():
             # Unlike a comparison of tensors, one of bytes does not hand over to another thread.
@@ -51,9 +51,9 @@ class Randomness:
         else:
             torch.get_device_module(device).set_rng_state(state, device)
 
-    def _empty(self, like: Tensor) -> Tensor:
-        device = like.device if self._generator is None else self._generator.device
-        return torch.empty(like.shape, dtype=torch.float32, device=device)
+    def _empty(self, shape: torch.Size, device: torch.device) -> Tensor:
+        device = device if self._generator is None else self._generator.device
+        return torch.empty(shape, dtype=torch.float32, device=device)
 
 
 class _Draw(NamedTuple):
@@ -68,12 +68,14 @@ class SharedNoise:
         self._randomness = randomness
         self._first = 0  # the column of _ahead[0]
         self._ahead: list[_Draw] = []
+        self._latest: tuple[torch.Size, torch.device] | None = None  # of a draw
 
-    def at(self, column: int, like: Tensor) -> Tensor:
+    def at(self, column: int, shape: torch.Size, device: torch.device) -> Tensor:
+        self._latest = shape, device
         while self._first + len(self._ahead) <= column:
             with lock():
-                before = self._randomness.state(like.device)
-                self._ahead.append(_Draw(self._randomness.exponential(like), before))
+                before = self._randomness.state(device)
+                self._ahead.append(_Draw(self._randomness.exponential(shape, device), before))
         return self._ahead[column - self._first].noise
 
     def resume(self, column: int, like: Tensor) -> None:
@@ -87,9 +89,10 @@ class SharedNoise:
         del self._ahead[: max(column - self._first, 0)]
         self._first = column
 
-    def skip(self, column: int, like: Tensor) -> None:
+    def skip(self, column: int) -> None:
         """Use up the noise of `column`, which is not written."""
-        self.at(column, like)
+        if self._latest is not None:
+            self.at(column, *self._latest)
         self.advance(column + 1)
 
     def give_back(self) -> None:

@@ -1,68 +1,82 @@
-"""What the drafters of all heads share: tapping the target, and keeping the head's side of the text."""
+"""What the drafters of all heads share: tapping the target, and keeping the head's side of each text."""
 
 import contextlib
 import functools
-import itertools
-from collections.abc import Callable, Generator
-from typing import Any
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import transformers as tf
 from torch import Tensor
 
 from ...runners import compat
 from ...runners.base import Prepared, Runner, Scored
-from ...runners.batch import Batch, Held, batch_on, host_mask
 from ...runners.choice import for_a_head
+from ...runners.devices import upload
 from ...runners.modules import Network
+from ...runners.prefixes import PrefixCache
 from ...runners.ranks import Ranks
+from ...runners.reader import Reader
 from ...runners.store import KVStore
+from ...runners.texts import Excerpt, Text, shared_length
 from ...runners.views import in_eval_mode
-from ...sampling.vocabulary import embeddable
-from ..base import Drafter, Draw
+from ..base import Drafter, Draw, OnEager
 from ..draft import Draft
-from ..embeddings import nearest_ids
-from ..rows import Rows
-from .context import MASKED, Context
+from ..mirror import Mirror
 from .tapping import tap_arguments
 
-Guesses = Generator[Tensor, None, None]
+Guesses = Generator[Scored, None, None]
 
 CARRIED = 0  # among a head's `Scored.states`, those that its next step reads
-COLUMNS_AT_ONCE = 512  # of a backlog, which bounds the size of a mask
+COLUMNS_AT_ONCE = 512  # of a backlog
+
+
+class HeadOptions(NamedTuple):
+    height: int  # the most rows
+    kernels: bool
+    prefixes: PrefixCache | None
+    on_eager: OnEager
+    target: Callable[[], Reader]  # gives the target's reader
+
+
+@dataclass
+class Context:
+    """What a head knows of one text, counted in the tokens of its mirror."""
+
+    unread: list[Tensor] = field(default_factory=list)  # the joined taps of the latest settled tokens, each [n, width]
+    start: int | None = None  # the token of the first of those, once the head's stores have the text
+
+    @property
+    def count(self) -> int:
+        return sum(map(len, self.unread))
+
+    def states(self) -> Tensor:
+        if len(self.unread) > 1:
+            self.unread = [torch.cat(self.unread)]
+        return self.unread[0]
+
+    def mark_read(self, count: int) -> None:
+        """The head's stores have gained that many tokens."""
+        assert self.start is not None
+        self.unread = [self.states()[count:].clone()] if count < self.count else []
+        self.start += count
 
 
 class HeadDrafter(Drafter):
-    """A subclass writes `require_fit`, `_wanted`, `_runner` and `_guesses`."""
+    """A subclass writes `require_fit`, `_wanted`, `_runners` and `_guesses`."""
 
     name = "the head"
+    ahead = 1  # its first store pairs the state of a token with the one that is so many later; each next, one more
 
-    def __init__(
-        self,
-        head: Any,
-        call: Prepared,
-        draw: Draw,
-        conversation: dict[str, Any],
-        *,
-        kernels: bool,
-        on_eager: Callable[[str], None],
-    ) -> None:
-        """`conversation` holds the context of the previous turn, and is filled for the next.
-
-        `on_eager` is told after each round on a runner that is not graphed, and which runner that is.
-        """
+    def __init__(self, head: Any, call: Prepared, draw: Draw, options: HeadOptions) -> None:
         self._head: Any = in_eval_mode(head)
-        self._target, self._call_kwargs = call.model, call.kwargs
-        self._draw, self._conversation, self._kernels, self._on_eager = draw, conversation, kernels, on_eager
+        self._target, self._draw, self._options = call.model, draw, options
         self._device, self._dtype = compat.input_device(head), head.dtype
-        self._embedding_rows = compat.embedding_rows(call.model)
-        cache = compat.cache_in(call.kwargs)
-        self._cached = int(cache.get_seq_length()) if isinstance(cache, tf.Cache) else 0  # columns, before this call
-        self._has_begun = False
-        self._offset = 0  # the column at which the call's ids begin
-        self._mask: Tensor | None = None  # [batch, columns up to the prompt's end]; None without padding
-        self._padding: Tensor | int = 0  # [batch, 1], its zeros
-        self._context = Context(self._cached, self._cached)
+        self._vocab = compat.embedding_rows(call.model)
+        self._mirror = Mirror(self._vocab)
+        self._contexts: dict[Text, Context] = {}
         self._passed_over = ""
         self.taps, arguments = self._wanted()
         self.tap_arguments = tap_arguments(call.kwargs, self.taps, arguments)
@@ -75,84 +89,110 @@ class HeadDrafter(Drafter):
         """The taps, and what else the target's passes need."""
         raise NotImplementedError
 
-    def _empty_stores(self, rows: int) -> list[Any]:
-        return [self._empty_store(rows)]
-
-    def _runner(self, store: Any, depth: int) -> Runner:
-        """For the store at that index among the `_empty_stores`."""
+    def _runners(self) -> list[Runner]:
         raise NotImplementedError
 
-    def _guesses(self, draft: Draft) -> Guesses:
-        """Logits of [batch, vocab] for each column in turn. The token drawn from one is in `draft` before the next.
+    def _guesses(self, draft: Draft, contexts: list[Context]) -> Guesses:
+        """The pass for each column in turn. The token drawn from one is in `draft` before the next.
 
-        Afterwards the stores forget whatever lies past the context's `start`.
+        Afterwards the stores forget whatever lies past a context's `start`.
         """
         raise NotImplementedError
 
-    def propose(self, rows: Rows, draft: Draft) -> None:
-        runners = [batch.runner for batch in self._batches]
-        if any(runner.is_graphed for runner in runners):
-            draft.judge = None  # to ask after each token would wait for the device
-        with contextlib.closing(self._guesses(draft)) as guesses:
-            while self._wants_more(draft) and (logits := next(guesses, None)) is not None:
-                self._draw(draft, logits)
-        self._keep()
-        for runner in runners:
-            if not runner.is_graphed:
-                self._on_eager(runner.name + self._passed_over)
+    def propose(self, draft: Draft) -> None:
+        contexts = [self._opened(text) for text in draft.texts]
+        with contextlib.closing(self._guesses(draft, contexts)) as guesses:
+            while self._wants_more(draft) and (scored := next(guesses, None)) is not None:
+                self._draw(draft, scored.logits[:, -1], scored.graphs)
+                if scored.graphs is not None:
+                    draft.judge = None  # to ask after each token would wait for the device
+        self._keep(draft.texts)
+        for reader in self._readers:
+            if reader.runner.graphs is None:
+                self._options.on_eager(reader.runner.name + self._passed_over)
 
-    def observe(self, rows: Rows, scored: Scored) -> None:
-        parts = [scored.states[tap].to(self._device, self._dtype) for tap in self.taps]
-        width = parts[0].shape[1]
-        if not self._has_begun:
-            self._has_begun = True
-            self._begin(rows.ids[:, : scored.end], self._cached + width)
-        standing = width - (scored.end - (rows.length - 1))
-        self._context.unread.append(torch.cat([part[:, :standing] for part in parts], -1))
-        if rows.done:
-            self._context.text = self._masked(self._text(rows.ids))
-            self._conversation["context"] = self._context
+    def observe(self, draft: Draft, scored: Scored) -> None:
+        joined = torch.cat([scored.states[tap].to(self._device, self._dtype) for tap in self.taps], -1)
+        for row, text in enumerate(draft.texts):
+            last = int(draft.starts[row]) + draft.length  # the pass ends at this column
+            end = min(text.settled, last)
+            states = joined[row, : joined.shape[1] - (last - end)]
+            states = _without_padding(states, text, end, scored.real[row])
+            if text not in self._contexts:
+                self._contexts[text] = Context(self._of_sibling(text, text.count(end) - len(states)))
+            self._contexts[text].unread.append(states)
 
-    def backlog(self, rows: Rows) -> float:
-        return (self._context.end - self._context.start) * self._relative_size
+    def leave(self, text: Text) -> None:
+        if text not in self._contexts:
+            return
+        if (prefixes := self._options.prefixes) is not None:
+            context, own = self._opened(text), self._mirror.texts[text]
+            rows = [reader.runner.store.copy_of(reader.rows[own]) for reader in self._readers]
+            size = sum(row.store.size for row in rows) + sum(states.nbytes for states in context.unread)
+            prefixes.put(own.unpadded(), (context, rows), size)
+        del self._contexts[text]
+        if text in self._mirror.texts:
+            own = self._mirror.drop(text)
+            for reader in self._readers:
+                reader.leave(own)
+
+    def backlog(self, texts: Sequence[Text]) -> float:
+        return sum(self._contexts[text].count for text in texts) * self._relative_size
 
     def _wants_more(self, draft: Draft) -> bool:
         return draft.wants_more()
 
     @functools.cached_property
-    def _batches(self) -> list[Batch]:
-        """One for each store, with the context's columns from `first` on."""
-        context, rows = self._context, len(self._context.states())
-        mask = host_mask(self._mask, rows)
+    def _readers(self) -> list[Reader]:
+        return [Reader(runner) for runner in self._runners()]
 
-        def opened(held: list[Held]) -> list[Batch]:
-            stores, length = self._empty_stores(rows), context.start - context.first
-            return [
-                batch_on(functools.partial(self._runner, depth=depth), store, mask[:, context.first :], own, length)
-                for depth, (store, own) in enumerate(itertools.zip_longest(stores, held))
-            ]
+    def _of_sibling(self, text: Text, count: int) -> list[Tensor]:
+        """The states of its first `count` tokens, which the target did not read, if another row has them."""
+        for other, context in self._contexts.items() if count > 0 else ():
+            is_whole = context.start is None and context.count == other.count(min(other.settled, other.prompt))
+            if is_whole and shared_length(other.unpadded(other.settled), text.unpadded()) >= count:
+                return [context.states()[:count]]
+        return []
 
-        batches = opened(context.held)
-        if any(batch.length != context.start - context.first for batch in batches):  # it has lost the earlier turns
-            context.first, batches = context.start, []
-            batches = opened([])
-        context.held = [batch.held for batch in batches]
-        return batches
+    def _opened(self, text: Text) -> Context:
+        """Its context, with a row in each store. That begins with what an earlier call left, as far as it holds."""
+        context, own = self._contexts[text], self._mirror.of(text, text.settled + 1)
+        if context.start is not None:
+            return context
+        start = self._mirror.column(text, text.settled) - context.count
+        if start < 0:  # of tokens that are not known
+            context.unread, start = [context.states()[-start:]], 0
+        prefixes = self._options.prefixes
+        held, shared = (None, 0) if prefixes is None else prefixes.longest(own.unpadded())
+        earlier, rows = held or (Context(start=start), [None] * len(self._readers))
+        if shared < start or earlier.start + earlier.count < start:
+            earlier, rows = Context(start=start), [None] * len(rows)
+        context.start = min(earlier.start, start)
+        if start > context.start:
+            context.unread.insert(0, earlier.states()[: start - context.start])
+        # The last entry that stays may be paired with the old text's next token, which costs a little acceptance.
+        for ahead, (reader, row) in enumerate(zip(self._readers, rows, strict=True), self.ahead):
+            length = 0 if row is None else max(row.length - (earlier.start - context.start), 0)
+            reader.join(own, row, length, column=context.start + ahead)
+        return context
 
-    def _keep(self) -> None:
-        for batch in self._batches:
-            batch.keep(self._context.start - self._context.first)
+    def _keep(self, texts: Sequence[Text]) -> None:
+        starts = {self._mirror.texts[text]: self._contexts[text].start or 0 for text in texts}
+        for ahead, reader in enumerate(self._readers, self.ahead):
+            reader.keep({own: start + ahead for own, start in starts.items()})
 
-    def _empty_store(self, rows: int) -> KVStore:
-        return KVStore([size for _, size in compat.attention_layers(self._head.config) or ()], rows)
+    def _excerpt(self, draft: Draft) -> Excerpt:
+        """Its tokens are ones that the target's embedding has."""
+        excerpt = self._mirror.excerpt(draft, may_lack=draft.vocab > self._vocab)
+        excerpt.tokens = excerpt.tokens.to(self._device)
+        return excerpt
+
+    def _empty_store(self) -> KVStore:
+        return KVStore([size for _, size in compat.attention_layers(self._head.config) or ()], self._options.height)
 
     def _on_modules(self, network: Network, store: KVStore, *borrowed: torch.nn.Module) -> Runner:
         runner, self._passed_over = for_a_head(network, store, self._head, *borrowed)
         return runner
-
-    def _following(self, draft: Draft, ahead: int) -> Tensor:
-        """For each column from the context's `first` on, the token that is so many `ahead` of it."""
-        return self._tokens(draft, self._context.first + ahead, None)
 
     def _lender(self) -> tf.PreTrainedModel:
         """The target, for a head that borrows its embedding or its output layer."""
@@ -160,57 +200,24 @@ class HeadDrafter(Drafter):
             raise ValueError("it borrows layers from the target, which is sharded over ranks")
         return self._target
 
-    def _begin(self, prompt: Tensor, columns: int) -> None:
-        """After the pass over `prompt`, which left that many `columns` in the target's cache."""
-        self._offset = columns - prompt.shape[1]
-        mask = self._call_kwargs.get("attention_mask")
-        if isinstance(mask, Tensor) and mask.ndim == 2 and not mask.all():
-            self._mask = torch.nn.functional.pad(mask.to(self._device, torch.bool), (columns - mask.shape[1], 0))
-            self._padding = (~self._mask).sum(1, keepdim=True)
-        earlier = self._conversation.pop("context", None)
-        repeated = prompt[:, : max(self._cached - self._offset, 0)].to(self._device)
-        if earlier is not None and earlier.resume(self._cached, self._masked(repeated, self._offset)):
-            self._context = earlier
-
-    def _text(self, ids: Tensor) -> Tensor:
-        """The token of every column."""
-        ids = ids.to(self._device)
-        return torch.cat([self._earlier_text.expand(len(ids), -1), ids], 1) if self._offset else ids
-
-    @functools.cached_property
-    def _earlier_text(self) -> Tensor:
-        """Of the columns before the call's ids: a prompt of embeddings, or turns that only the cache still holds."""
-        embeddings = self._call_kwargs.get("inputs_embeds")
-        if embeddings is not None:
-            known = nearest_ids(self._target, embeddings)
-        elif self._context.text is not None:
-            known = self._context.text[:, : self._offset]
-        else:
-            known = torch.zeros((1, 0), dtype=torch.long, device=self._device)
-        return torch.nn.functional.pad(known.to(self._device), (self._offset - known.shape[1], 0))
-
-    def _tokens(self, draft: Draft, start: int, end: int | None) -> Tensor:
-        """[batch, end - start], for the target's embedding."""
-        return embeddable(self._text(draft.ids)[:, start:end], self._embedding_rows)
-
-    def _real(self, start: int, end: int) -> Tensor | None:
-        """[batch, end - start], whether each column is not padding. None if the text has no padding."""
-        if self._mask is None:
-            return None
-        return torch.nn.functional.pad(self._mask, (0, max(end - self._mask.shape[1], 0)), value=True)[:, start:end]
-
-    def _positions(self, start: int, end: int) -> Tensor:
-        """[batch or 1, end - start], as `generate` numbers the columns."""
-        if self._mask is not None and start < self._mask.shape[1]:
-            real: Any = self._real(0, end)
-            return (real.cumsum(1)[:, start:] - 1).clamp(min=0)
-        return torch.arange(start, end, device=self._device)[None] - self._padding
-
-    def _masked(self, text: Tensor, start: int = 0) -> Tensor:
-        real = self._real(start, start + text.shape[1])
-        return text if real is None else text.masked_fill(~real, MASKED)
-
     @functools.cached_property
     def _relative_size(self) -> float:
         sizes = [sum(weight.numel() for weight in part.parameters()) for part in (self._head.layers, self._target)]
         return sizes[0] / sizes[1]
+
+
+def side_by_side(states: Sequence[Tensor]) -> Tensor:
+    """[rows, most, width], from each row's [n, width], so that they end together."""
+    if len(states) == 1:
+        return states[0][None]
+    return torch.nn.utils.rnn.pad_sequence(list(states), batch_first=True, padding_side="left")
+
+
+def _without_padding(states: Tensor, text: Text, end: int, is_fed: np.ndarray) -> Tensor:
+    """`states` end at the column `end` of `text`. A prompt of embeddings has more of them than columns."""
+    real = np.ones(len(states), bool)
+    real[max(len(states) - end, 0) :] = text.real(max(end - len(states), 0), end)
+    if not is_fed.all():
+        real &= is_fed[: len(states)]
+    first = int(real.argmax()) if real.any() else len(real)
+    return states[first:] if real[first:].all() else states[upload(torch.from_numpy(np.flatnonzero(real)), states.device)]

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import numpy as np
 import torch
 import transformers as tf
 from torch import Tensor
@@ -13,7 +14,8 @@ from ...runners.modules import PassCache
 from ...runners.store import KVStore
 from ...runners.views import with_sdpa
 from ..draft import Draft
-from .base import COLUMNS_AT_ONCE, Guesses, HeadDrafter
+from .base import COLUMNS_AT_ONCE, Context, Guesses, HeadDrafter, side_by_side
+from ...runners.texts import Excerpt
 from .tapping import Misfit, lent, require_fit, unnormed_embeddings
 
 _KIND = "DFlash head"
@@ -21,6 +23,8 @@ _KIND = "DFlash head"
 
 class DFlashDrafter(HeadDrafter):
     """The config's `dflash_config` is that of a checkpoint in z-lab's layout."""
+
+    ahead = 0
 
     @staticmethod
     def require_fit(head: Any, target: tf.PreTrainedConfig) -> None:
@@ -35,25 +39,28 @@ class DFlashDrafter(HeadDrafter):
         self._lender()
         return _taps(self._head.config), {}
 
-    def _runner(self, store: KVStore, depth: int) -> Runner:
+    def _runners(self) -> list[Runner]:
         embedding = self._target.get_input_embeddings()
-        return self._on_modules(functools.partial(_block, with_sdpa(self._head), embedding), store, embedding)
+        return [self._on_modules(functools.partial(_block, with_sdpa(self._head), embedding), self._empty_store(), embedding)]
 
     def _wants_more(self, draft: Draft) -> bool:
         return draft.length < draft.planned  # a further column costs no further pass
 
-    def _guesses(self, draft: Draft) -> Guesses:
-        config, context, (batch,) = self._head.config, self._context, self._batches
-        for tapped in context.states().split(COLUMNS_AT_ONCE, 1):
-            self._keep()
-            text = self._following(draft, 0)[:, : batch.length + tapped.shape[1] + 1]
-            ids = torch.nn.functional.pad(text, (0, config.block_size - 1), value=config.mask_token_id)
-            scored = batch.run(
-                ids, config.block_size, states=torch.nn.functional.pad(tapped, (0, 0, 0, config.block_size))
-            )
-            context.mark_read(tapped.shape[1])
-        states = scored.logits[:, 1 : 1 + draft.planned]
-        yield from _scaled(lent(self._target.get_output_embeddings(), states), _own(config)).unbind(1)
+    def _guesses(self, draft: Draft, contexts: list[Context]) -> Guesses:
+        config, (reader,), texts = self._head.config, self._readers, self._excerpt(draft).texts
+        blanks = torch.full((len(texts), config.block_size - 1), config.mask_token_id, device=self._device)
+        none = contexts[0].states()[:0]
+        while any(counts := [min(context.count, COLUMNS_AT_ONCE) for context in contexts]):
+            self._keep(draft.texts)
+            pairs = list(zip(contexts, counts, strict=True))
+            tapped = side_by_side([context.states()[:count] if count else none for context, count in pairs])
+            ends = np.array([reader.read[text] for text in texts]) + counts + 1  # the block begins with the next token
+            states = torch.nn.functional.pad(tapped, (0, 0, 0, config.block_size))
+            scored = reader.run(Excerpt(texts, ends, blanks), config.block_size, states=states)
+            for context, count in pairs:
+                context.mark_read(count)
+        logits = lent(self._target.get_output_embeddings(), scored.logits[:, 1 : 1 + draft.planned])
+        yield from (scored._replace(logits=column) for column in _scaled(logits, _own(config)).split(1, 1))
 
 
 def _block(head: Any, embedding: Any, feed: Feed, cache: PassCache) -> tuple[Tensor, dict[int, Tensor]]:

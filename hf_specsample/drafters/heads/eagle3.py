@@ -12,11 +12,12 @@ from ...runners import compat
 from ...runners.base import Feed, Runner
 from ...runners.cpu import obstacles
 from ...runners.cpu.swap import is_large_matrix
-from ...runners.modules import PassCache, Window, additive
+from ...runners.modules import PassCache, Window
+from ...runners.attention import additive
 from ...runners.store import KVStore
 from ...sampling.vocabulary import embeddable
 from ..draft import Draft
-from .base import CARRIED, Guesses, HeadDrafter
+from .base import CARRIED, Context, Guesses, HeadDrafter, side_by_side
 from .eagle3_network import Eagle3Head, default_taps
 from .tapping import lent, raw_embeddings, require_fit
 
@@ -67,31 +68,30 @@ class Eagle3Drafter(HeadDrafter):
         taps = _taps(self._head, model.config)
         return taps, compat.BEFORE_THE_NORM if _layer_count(model.config) in taps else {}
 
-    def _empty_stores(self, rows: int) -> list[Any]:
-        return [KVStore((), rows)]  # its layers take one mask, and each cuts its own window from that
-
-    def _runner(self, store: KVStore, depth: int) -> Runner:
+    def _runners(self) -> list[Runner]:
         network = self._network
+        store = KVStore((), self._options.height)  # its layers take one mask, and each cuts its own window from that
         if network.head is self._head:
-            return self._on_modules(network, store, network.embedding, network.output)
+            return [self._on_modules(network, store, network.embedding, network.output)]
         with loading():
             from .eagle3_fused import fused_runner
 
-        return fused_runner(network, store)
+        return [fused_runner(network, store)]
 
     @functools.cached_property
     def _network(self) -> Eagle3Network:
-        rounded = attempt(functools.partial(_int8_view, self._head)) if self._kernels else None
+        rounded = attempt(functools.partial(_int8_view, self._head)) if self._options.kernels else None
         return Eagle3Network(rounded or self._head, self._target)
 
-    def _guesses(self, draft: Draft) -> Guesses:
-        context, (batch,) = self._context, self._batches
-        states = self._network.head.fuse(context.states())
-        scored = batch.run(self._following(draft, 1), states=states)
-        context.mark_read(states.shape[1])
+    def _guesses(self, draft: Draft, contexts: list[Context]) -> Guesses:
+        (reader,) = self._readers
+        states = self._network.head.fuse(side_by_side([context.states() for context in contexts]))
+        scored = reader.run(self._excerpt(draft), states=states)
+        for context in contexts:
+            context.mark_read(context.count)
         while True:  # each further guess is from the head's own state
-            yield scored.logits[:, -1]
-            scored = batch.run(self._following(draft, 1), states=scored.states[CARRIED][:, -1:])
+            yield scored
+            scored = reader.run(self._excerpt(draft), states=scored.states[CARRIED][:, -1:])
 
 
 def _int8_view(head: Eagle3Head) -> Any:

@@ -26,8 +26,8 @@ class _FusedEagle3(Fused):
         cosines, sines = self._head.turns(positions[None])
         return states.contiguous(), cosines[0, 0], sines[0, 0], self._network.embeddings(ids)
 
-    def finish(self, feed: Feed, states: dict[int, Tensor]) -> tuple[Tensor, dict[int, Tensor]]:
-        normed, carried = self._head.finish(states[len(self._head.layers)])
+    def finish(self, last: Tensor) -> tuple[Tensor, dict[int, Tensor]]:
+        normed, carried = self._head.finish(last)
         return self._network.logits(normed), {CARRIED: carried}
 
     def _described(self, layer: Any) -> Layer:

@@ -1,16 +1,24 @@
 """Drafting with a Gemma 4 assistant, which attends to the target's own keys and values and keeps no cache."""
 
+import copy
+import functools
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import transformers as tf
-from torch import Tensor
 
 from ...runners import compat
-from ...runners.base import Scored
+from ...runners.base import Feed, Runner, Scored
+from ...runners.cuda.pool import GraphedStore
+from ...runners.modules import ModulesRunner, Network, PassCache, Result, Window
+from ...runners.reader import Reader
+from ...runners.store import KVStore
+from ...runners.texts import Text
+from ...runners.views import view_of, with_sdpa
 from ..draft import Draft
-from ..rows import Rows
-from .base import Guesses, HeadDrafter
+from .base import CARRIED, Context, Guesses, HeadDrafter, side_by_side
 from .tapping import Misfit, lent, require_fit
 
 _KIND = "Gemma 4 assistant"
@@ -18,7 +26,8 @@ _LAST = -1
 
 
 class Gemma4Drafter(HeadDrafter):
-    _shared: dict[str, tuple[Tensor, ...]]  # the target's keys and values, by the type of layer
+    _on_stock: tuple[Any, int]  # the shared keys and values of the stock runner's latest pass, and where that ended
+    _runner: Runner | None = None
 
     @staticmethod
     def require_fit(head: Any, target: tf.PreTrainedConfig) -> None:
@@ -28,34 +37,87 @@ class Gemma4Drafter(HeadDrafter):
 
     def _wanted(self) -> tuple[tuple[int, ...], dict[str, Any]]:
         self._lender()
-        return (_LAST,), {"return_shared_kv_states": True}
+        return (_LAST,), compat.SHARED_KV
 
-    def _empty_stores(self, rows: int) -> list[Any]:
+    def _runners(self) -> list[Runner]:
         return []
 
-    def observe(self, rows: Rows, scored: Scored) -> None:
-        super().observe(rows, scored)
-        context = self._context
-        context.mark_read(context.end - context.start - 1)  # it needs only the newest state
-        self._conversation.clear()
-        rejected = scored.end - (rows.length - 1)
-        self._shared = {}
-        for kind, parts in scored.outputs.shared_kv_states.items():
-            # A sliding layer's may have lost their start, and a static cache's go on past the text.
-            end = min(parts[0].shape[2] - rejected, context.end)
-            self._shared[kind] = tuple(part[:, :, :end] for part in parts)
+    def observe(self, draft: Draft, scored: Scored) -> None:
+        super().observe(draft, scored)
+        for text in draft.texts:  # it needs only the newest state
+            self._contexts[text].unread = [self._contexts[text].states()[-1:]]
+        if scored.outputs is not None:
+            self._on_stock = scored.outputs.shared_kv_states, int(draft.starts[0]) + draft.length
 
-    def backlog(self, rows: Rows) -> float:
+    def backlog(self, texts: Sequence[Text]) -> float:
         return 0.0
 
-    def _guesses(self, draft: Draft) -> Guesses:
-        column, states = self._context.end, self._context.states()
-        shared = {kind: tuple(part.to(states) for part in parts) for kind, parts in self._shared.items()}
-        inputs = dict(position_ids=self._positions(column, column + 1), attention_mask=self._real(0, column))
-        while True:  # every step is at the newest token's position
-            ids = self._tokens(draft, column, column + 1)
-            embeddings = lent(self._target.get_input_embeddings(), ids).to(states)
-            outputs = self._head(inputs_embeds=torch.cat([embeddings, states], -1), shared_kv_states=shared, **inputs)
-            states = outputs.last_hidden_state
-            yield outputs.logits[:, 0]
-            column += 1
+    def _guesses(self, draft: Draft, contexts: list[Context]) -> Guesses:
+        target = self._options.target()
+        if target.runner.is_lock_step:
+            store = self._copied_store(draft.texts, target)
+            runner, rows = ModulesRunner(self._network(store), store, self._device), store.rows
+        else:
+            runner, rows = self._guest(target.runner.store), [target.rows[text] for text in draft.texts]
+        states = side_by_side([context.states() for context in contexts])
+        while True:  # a pass over padding alone writes nothing, and is at the position of the last token read
+            scored = runner.run(Feed(rows, self._excerpt(draft).ids(1), np.zeros((len(rows), 1), bool), states=states))
+            states = scored.states[CARRIED]
+            yield scored
+
+    def _guest(self, store: KVStore) -> Runner:
+        """On the target's own store."""
+        if self._runner is None:
+            embedding = self._target.get_input_embeddings()
+            if isinstance(store, GraphedStore):
+                self._runner = self._on_modules(self._network(store), store, embedding)
+            else:
+                self._runner = ModulesRunner(self._network(store), store, compat.input_device(self._target))
+        return self._runner
+
+    def _network(self, store: KVStore) -> Network:
+        """The last layer of each type that has keys of its own shares them."""
+        layers = compat.attention_layers(self._target.config) or []
+        shared = {layers[index][0]: (index, Window(layers[index][1])) for index in sorted(store.layers)}
+        head = _without_centroids(with_sdpa(self._head)) if isinstance(store, GraphedStore) else with_sdpa(self._head)
+        return functools.partial(_step, head, self._target.get_input_embeddings(), shared)
+
+    def _copied_store(self, texts: Sequence[Text], target: Reader) -> KVStore:
+        """From the stock runner's latest pass."""
+        shared, end = self._on_stock
+        layers, length = compat.attention_layers(self._target.config) or [], compat.cache_length(target.runner.store.cache)
+        cache, store = tf.DynamicCache(), KVStore([size and size + 1 for _, size in layers], len(texts))
+        for kind, parts in shared.items():
+            index, size = next((index, size) for index, (own, size) in enumerate(layers) if own == kind)
+            # A sliding layer's may have lost their start, and a static cache's go on past the text.
+            last = min(parts[0].shape[2] - (end - texts[0].settled), length)
+            first = max(last - size, 0) if size else 0
+            compat.fill_cached_layer(cache, index, *(part[:, :, first:last].to(self._device) for part in parts), length)
+        real = np.ones((len(texts), length), bool)
+        for row, text in zip(real, texts, strict=True):
+            store.add()
+            row[max(length - text.settled, 0) :] = text.real(max(text.settled - length, 0), text.settled)
+        store.adopt(cache, real)
+        return store
+
+
+def _step(head: Any, embedding: Any, shared: dict[str, tuple[int, Window]], feed: Feed, cache: PassCache) -> Result:
+    assert feed.states is not None
+    device, dtype = compat.input_device(head), head.dtype
+    inputs = torch.cat([lent(embedding, feed.ids).to(feed.states), feed.states], -1).to(device, dtype)
+    masks = {kind: cache.seen(*layer).to(device) for kind, layer in shared.items()}
+    states = {kind: tuple(part.to(device, dtype) for part in cache.held(index)) for kind, (index, _) in shared.items()}
+    view = view_of(head, compat.children(head))
+    view.create_attention_masks = lambda *_: masks
+    outputs = view(inputs_embeds=inputs, shared_kv_states=states, position_ids=cache.positions.to(device) + 1)
+    return outputs.logits, {CARRIED: outputs.last_hidden_state}
+
+
+def _without_centroids(head: Any) -> Any:
+    """Its shortcut to the likeliest logits reads a value on the host. On a GPU, all of them cost less than that."""
+    if not head.config.use_ordered_embeddings:
+        return head
+    view = view_of(head, compat.children(head))
+    view.config = copy.copy(head.config)
+    view.config.use_ordered_embeddings = False
+    return view

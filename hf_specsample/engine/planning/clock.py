@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from ...runners.cuda import capture
+
 
 class Clock:
     """It runs from the moment that it is made. `now` gives the host's time in seconds; tests put in their own."""
@@ -21,6 +23,12 @@ class Clock:
     def start(self) -> None:
         self._began = self._now()
         self._marks = [self._mark()]
+        self._captures = capture.count
+
+    @property
+    def is_telling(self) -> bool:
+        """Whether this round's times are like those to come, as they are not if a graph was captured in it."""
+        return self._captures == capture.count
 
     def lap(self) -> None:
         """A piece of drafting ends here. On a GPU, it ends when the work queued so far does."""

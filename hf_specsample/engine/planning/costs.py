@@ -1,20 +1,18 @@
-"""What a pass of the target costs, by its width, and what a step of a drafter costs."""
+"""What a pass of the target costs, by its number of tokens, and what a step of a drafter costs."""
 
 import math
 import statistics
+from typing import Any
 
 import numpy as np
 
-WIDEST = 32  # columns
-_KNOTS = np.log2([1, 2, 3, 4, 6, 8, 12, 16, 24, WIDEST])
-# Row n - 1 interpolates the knots at width n.
-_WEIGHTS = np.stack([np.interp(np.log2(np.arange(1, WIDEST + 1)), _KNOTS, unit) for unit in np.eye(len(_KNOTS))], 1)
+_KNOTS = np.log2([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 2048, 4096])  # tokens
 _DOUBLINGS = np.diff(_KNOTS, prepend=0)  # of the width, from each knot's predecessor
 _IS_FIRST = _DOUBLINGS == 0
 _SUMS = np.tril(np.ones((len(_KNOTS), len(_KNOTS))))  # from the first knot and the rises to all knots
 
 # Hopeful, so that wider passes get tried; one measurement outweighs it.
-_HOPE = _SUMS @ np.array([0.0, 0.03, 0.03, 0.04, 0.08, 0.1, 0.18, 0.16, 0.28, 0.2])
+_HOPE = _SUMS @ np.array([0.0, 0.03, 0.03, 0.04, 0.08, 0.1, 0.18, 0.16, 0.28, 0.2, *[0.3] * 4, *[0.55] * 5])
 _FORGETTING = 0.0005  # the share of the way back to that hope, each round
 
 # Variances of log seconds.
@@ -33,7 +31,7 @@ _PAUSE = 2.0  # times the median step
 
 
 class CostCurve:
-    """A Kalman filter on log seconds at a few widths.
+    """A Kalman filter on log seconds at a few sizes of pass.
 
     Load and context length move all widths together, so a measurement at one width keeps the others current.
     With mean m, covariance P, and a measurement y at a width that the knots give as h·m:
@@ -46,12 +44,13 @@ class CostCurve:
         self._mean = _HOPE
         self._covariance = _PRIOR
 
-    def seconds(self) -> np.ndarray:
-        """Entry k is for a pass with k draft tokens. A wider pass never costs less."""
-        return np.minimum.accumulate(np.exp(_WEIGHTS @ self._mean)[::-1])[::-1]
+    def seconds(self, tokens: Any) -> Any:
+        """For passes over so many `tokens`. A larger pass never costs less."""
+        return np.exp(np.interp(np.log2(tokens), _KNOTS, np.minimum.accumulate(self._mean[::-1])[::-1]))
 
-    def observe(self, width: int, seconds: float) -> None:
-        weights = _WEIGHTS[width - 1]
+    def observe(self, tokens: int, seconds: float) -> None:
+        place = np.interp(math.log2(tokens), _KNOTS, np.arange(len(_KNOTS)))
+        weights = np.maximum(1 - np.abs(np.arange(len(_KNOTS)) - place), 0)
         value = math.log(max(seconds, _SHORTEST))
         mean = self._mean if self.measured else self._mean + value - weights @ self._mean
         # Hope returns, or a width that was slow once would never be tried again.

@@ -36,17 +36,17 @@ class Experience:
         """The slowest row is not known in advance, so a batch gains only this share of what its forecast says."""
         return min(self._gained / self._forecast, _MOST_TRUST)
 
-    def note_speed(self, width: int, committed: int, passes: float) -> None:
+    def note_speed(self, width: int, committed: float, passes: float) -> None:
         """A round of `width` columns took as long as that many plain `passes`."""
         self._tokens = _MEMORY * self._tokens + committed
         self._passes = _MEMORY * self._passes + min(passes, PAUSE * width)
 
-    def note_gain(self, gained: int, forecast: float) -> None:
+    def note_gain(self, gained: float, forecast: float) -> None:
         self._gained = _MEMORY * self._gained + gained
         self._forecast = _MEMORY * self._forecast + forecast
 
     def note_guesses(
-        self, name: str, tokens: np.ndarray, confidence: np.ndarray, needs_guess: np.ndarray, texts: Sequence[list[int]]
+        self, name: str, tokens: np.ndarray, confidence: np.ndarray, wanted: np.ndarray, texts: Sequence[Sequence[int]]
     ) -> None:
         """Compare a draft's `tokens`, [batch, n], with the `texts` that were decided instead.
 
@@ -54,7 +54,7 @@ class Experience:
         """
         seen: list[tuple[float, bool]] = []
         for row, text in enumerate(texts):
-            for column in np.flatnonzero(needs_guess[row, : min(len(text), tokens.shape[1])]):
+            for column in np.flatnonzero(wanted[row, : min(len(text), tokens.shape[1])]):
                 if not confidence[row, column]:
                     break
                 is_kept = text[column] == tokens[row, column]

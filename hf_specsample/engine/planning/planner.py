@@ -1,7 +1,10 @@
 """The one interface to a planner, and the fixed length."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,7 +12,7 @@ import torch
 from ...drafters.base import Drafter
 from ...drafters.draft import Draft
 from ...drafters.guarded import Guarded
-from ...drafters.rows import Rows
+from ...runners.texts import Text
 from ...runners.base import Scored
 from ...stats import SpeculativeStats
 from .clock import Clock
@@ -19,6 +22,15 @@ Offers = dict[Guarded, Draft]  # the drafts of the free drafters that have one
 
 _SURE = 0.55  # the confidence from which a free draft goes before a model's
 _BUCKETS = (0, 3, 7, 15)  # draft lengths
+
+
+class Pricing(NamedTuple):
+    """How a round's rows gain by a draft, and pay for it."""
+
+    may_discard: bool = True  # the rules stay exact if a token is dropped for what it turned out to be
+    in_step: bool = False  # all rows advance as far as the slowest
+    rows_run_ahead: bool = True  # in lock-step, one that accepts more than the others keeps that for later
+    by_row: bool = False  # each row can have a length of its own, and pays only for that
 
 
 class Planner:
@@ -33,60 +45,72 @@ class Planner:
         self._clock = clock
         self._stats = stats
         self.tallies: dict[Drafter, Tally] = defaultdict(Tally)  # of the costly drafters
-        self._running: tuple[Drafter, int, int] | None = None  # this round's, its rows, and the tokens accepted before
+        self._running: tuple[Drafter, dict[Text, int]] | None = None  # this round's, and how long its rows were
+        self._pricing = Pricing()
 
-    def draft(self, rows: Rows, room: int) -> Draft:
-        """This round's draft, of at most `room` columns, from the drafter that suits it best."""
+    def paused(self) -> AbstractContextManager[None]:
+        """Around the caller's own work."""
+        return self._clock.paused()
+
+    def begin(self) -> None:
+        """A pass over prompts begins."""
         self._clock.start()
+
+    def draft(self, empty: Callable[[int], Draft], room: int, pricing: Pricing) -> Draft:
+        """This round's draft, of at most `room` columns, from the drafter that suits it best. `empty` makes one."""
+        self._clock.start()
+        self._pricing = pricing
         room = max((length for length in self._buckets if length <= room), default=room)
         working = [drafter for drafter in self._drafters if room and not drafter.has_failed]
         if not working:
-            return rows.draft(0)
-        offers = {drafter: rows.draft(room) for drafter in working if drafter.is_free}
+            return empty(0)
+        offers = {drafter: empty(room) for drafter in working if drafter.is_free}
         for drafter, offer in offers.items():
-            drafter.propose(rows, offer)
+            drafter.propose(offer)
         self._clock.lap()
         offers = {drafter: offer for drafter, offer in offers.items() if offer.length}
-        draft = self._choose(rows, rows.draft(room), offers, [drafter for drafter in working if not drafter.is_free])
+        draft = self._choose(empty(room), offers, [drafter for drafter in working if not drafter.is_free])
         if missing := self._bucket(draft.length) - draft.length:
-            filler = draft.ids[:, -1:].expand(-1, missing)
+            filler = draft.ids(1).expand(-1, missing)
             draft.add(filler, torch.zeros_like(filler))
         return draft
 
     def _bucket(self, length: int) -> int:
         return min((bucket for bucket in self._buckets if bucket >= length), default=length)
 
-    def observe(self, rows: Rows, scored: Scored) -> None:
+    def observe(self, draft: Draft, scored: Scored) -> None:
         """Follows every pass of the target."""
         laps, scoring = self._clock.stop()
         self._stats.draft_seconds += sum(laps)
         self._stats.target_seconds += scoring
         if self._running is not None:
-            drafter, guessing_rows, accepted_before = self._running
+            drafter, lengths = self._running
             self.tallies[drafter].drafts += 1
-            self.tallies[drafter].accepted += (self._stats.accepted - accepted_before) / guessing_rows
+            gains = [max(len(text.tokens) - length - 1, 0) for text, length in lengths.items()]
+            self.tallies[drafter].accepted += sum(gains) / len(gains)
             self._running = None
-        self._learn(rows, scored, laps[1:], scoring)
+        self._learn(draft, scored, laps[1:], scoring)
 
-    def _run(self, drafter: Guarded, rows: Rows, draft: Draft) -> None:
+    def _run(self, drafter: Guarded, draft: Draft) -> None:
         """Have a costly drafter fill `draft`."""
-        drafter.propose(rows, draft)
-        if guessing_rows := int(draft.open[:, : draft.length].any(1).sum()):
-            self._running = drafter, guessing_rows, self._stats.accepted
+        drafter.propose(draft)
+        guessing = draft.wanted[:, : draft.length].any(1)
+        if guessing.any():
+            self._running = drafter, {text: len(text.tokens) for text in itertools.compress(draft.texts, guessing)}
 
-    def _choose(self, rows: Rows, draft: Draft, offers: Offers, costly: list[Guarded]) -> Draft:
+    def _choose(self, draft: Draft, offers: Offers, costly: list[Guarded]) -> Draft:
         """One of the `offers`, or the empty `draft`, which one of the `costly` drafters may fill."""
         for offer in offers.values():
             confidence = confidence_in(offer)
-            firsts = [row[needed][0] for row, needed in zip(confidence, offer.open, strict=True) if needed.any()]
+            firsts = [row[needed][0] for row, needed in zip(confidence, offer.wanted, strict=True) if needed.any()]
             if not costly or min(firsts, default=0) >= _SURE:
                 return offer
         if costly:
-            self._run(costly[0], rows, draft)
+            self._run(costly[0], draft)
             self._clock.lap()
         return draft
 
-    def _learn(self, rows: Rows, scored: Scored, steps: list[float], scoring: float) -> None:
+    def _learn(self, draft: Draft, scored: Scored, steps: list[float], scoring: float) -> None:
         """A fixed length has nothing to learn from the seconds of a round's `steps` and its `scoring`."""
 
 
@@ -96,6 +120,6 @@ def bucket_lengths(longest: int) -> list[int]:
 
 def confidence_in(draft: Draft) -> np.ndarray:
     """[batch, room], with 0 past the draft's end."""
-    confidence = np.zeros(draft.open.shape)
-    confidence[:, : draft.length] = torch.stack(draft.confidence, 1).tolist()
+    confidence = np.zeros(draft.wanted.shape)
+    confidence[:, : draft.length] = draft.confidence.tolist()
     return confidence

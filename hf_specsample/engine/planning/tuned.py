@@ -4,6 +4,7 @@ An estimate is corrected only by running what it is about, so the losers are pro
 of the time as credit, and a probe is charged what it loses against the round that it displaced.
 """
 
+import statistics
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -13,7 +14,6 @@ from torch import Tensor
 
 from ...drafters.draft import Draft
 from ...drafters.guarded import Guarded
-from ...drafters.rows import Rows
 from ...runners.base import Scored
 from ...runners.devices import download
 from . import worth
@@ -43,14 +43,11 @@ class _Probe(NamedTuple):
 
 
 class TunedPlanner(Planner):
-    def __init__(self, *args: Any, experience: Experience, may_discard: bool, rows_run_ahead: bool) -> None:
-        """`may_discard` says that the rule stays exact if a token is dropped for what it turned out to be."""
+    def __init__(self, *args: Any, experience: Experience) -> None:
         super().__init__(*args)
         self._known = experience
-        self._may_discard = may_discard
-        self._rows_run_ahead = rows_run_ahead
-        self._prompt_length: int | None = None
-        self._prompt_pass = (0.0, 1)  # its seconds and columns
+        self._prompt_pass = (0.0, 1)  # the seconds and tokens of the latest
+        self._rows = 1  # in this round
         self._previous: Guarded | None = None  # who drafted the previous round, and so has no backlog
         self._passes: Counter[int] = Counter()  # by width
         self._forget_round()
@@ -64,31 +61,31 @@ class TunedPlanner(Planner):
         self._forecast = 0.0
         self._guesses: dict[Guarded, tuple[Tensor, Tensor, np.ndarray]] = {}
 
-    def _choose(self, rows: Rows, draft: Draft, offers: Offers, costly: list[Guarded]) -> Draft:
-        known = self._known
+    def _choose(self, draft: Draft, offers: Offers, costly: list[Guarded]) -> Draft:
+        known, self._rows = self._known, len(draft.texts)
         self._guesses = {drafter: _guesses_in(offer) for drafter, offer in offers.items()}
         if known.scoring.measured < _FIRST_MEASUREMENTS or known.scoring.measured % _CYCLE == _CYCLE - 1:
             return draft
-        chances = {drafter: np.full(draft.open.shape, known.acceptance[drafter.name].typical()) for drafter in costly}
+        chances = {drafter: np.full(draft.wanted.shape, known.acceptance[drafter.name].typical()) for drafter in costly}
         for drafter, offer in offers.items():
             chances[drafter] = known.acceptance[drafter.name].chances(confidence_in(offer))
-        chosen, self._probe = self._pick(chances, rows, draft)
+        chosen, self._probe = self._pick(chances, draft)
         self._drafter = chosen
         if chosen is None:
             return draft
         if chosen.is_free:
             draft = offers[chosen]
-            draft.cut(self._probe.length if self._probe else self._best_cut(chosen, chances[chosen], draft))
+            draft.cut(self._best_cut(chosen, chances[chosen], draft))
         else:
-            self._fill(chosen, chances[chosen], rows, draft)
+            self._fill(chosen, chances[chosen], draft)
         self._forecast = self._reach(chances[chosen], draft)[: draft.length].sum()
         return draft
 
     def _pick(
-        self, chances: dict[Guarded, np.ndarray], rows: Rows, draft: Draft
+        self, chances: dict[Guarded, np.ndarray], draft: Draft
     ) -> tuple[Guarded | None, _Probe | None]:
         """The drafter that is worth most, or a loser whose probe is due, or None."""
-        repaying = [drafter for drafter in chances if self._repays(drafter, chances[drafter], rows, draft)]
+        repaying = [drafter for drafter in chances if self._repays(drafter, chances[drafter], draft)]
         worths = {drafter: self._worth(drafter, chances[drafter], draft) for drafter in repaying}
         best = max((by_length.max() for by_length in worths.values()), default=0.0)
         winner = next((drafter for drafter, by_length in worths.items() if 0 < by_length.max() == best), None)
@@ -96,38 +93,38 @@ class TunedPlanner(Planner):
             if winner and loser.is_free:
                 continue  # its guesses are judged without a pass, and the winner's passes are timed
             is_owed = not winner and loser in repaying and self._is_unmeasured(loser)
-            if is_owed or self._affords_probe(loser, best, rows):
+            if is_owed or self._affords_probe(loser, best, draft):
                 del self._known.steps[loser.name][:-_FIRST_MEASUREMENTS]  # or stale ones would outvote the probe
-                return loser, self._probe_of(loser, _PROBE_LENGTH, best, rows, draft)
+                return loser, self._probe_of(loser, _PROBE_LENGTH, best, draft)
         if winner and self._known.scoring.measured % _CYCLE == _CYCLE // 2:
-            return winner, self._probe_of(winner, 2 * int(worths[winner].argmax()) + 1, best, rows, draft)
+            return winner, self._probe_of(winner, 2 * int(worths[winner].argmax()) + 1, best, draft)
         return winner, None
 
-    def _affords_probe(self, drafter: Guarded, forgone: float, rows: Rows) -> bool:
+    def _affords_probe(self, drafter: Guarded, forgone: float, draft: Draft) -> bool:
         """If so, credit beyond the price lapses, so that probes do not come in bursts."""
         known = self._known
         # The stored cost of reading may be the very estimate that is wrong.
         rate = min(self._reading_rate(drafter), self._reading_prior())
-        price = drafter.backlog(rows) * rate / known.scoring.seconds()[0] + forgone / known.pass_price
+        price = drafter.backlog(draft.texts) * rate / self._plain + forgone / known.pass_price
         # It may borrow what the reply will earn, as a probe is of most use at the start.
-        loan = self._share(drafter) * min(self._to_come(rows), _USUAL_REPLY) / known.pass_price
+        loan = self._share(drafter) * min(self._to_come(draft), _USUAL_REPLY) / known.pass_price
         if known.credit[drafter.name] + loan < price:
             return False
         known.credit[drafter.name] = min(known.credit[drafter.name], price)
         return True
 
-    def _probe_of(self, drafter: Guarded, length: int, forgone: float, rows: Rows, draft: Draft) -> _Probe:
+    def _probe_of(self, drafter: Guarded, length: int, forgone: float, draft: Draft) -> _Probe:
         length = min(length, draft.room)
-        pass_seconds = self._pass_seconds(draft)
-        reading = drafter.backlog(rows) * self._reading_rate(drafter)
-        seconds = reading + length * step_seconds(self._known.steps[drafter.name]) + pass_seconds[length]
-        return _Probe(length, forgone, seconds / pass_seconds[0])
+        reading = drafter.backlog(draft.texts) * self._reading_rate(drafter)
+        scoring = self._known.scoring.seconds(self._tokens(draft)[length])
+        seconds = reading + length * step_seconds(self._known.steps[drafter.name]) + scoring
+        return _Probe(length, forgone, seconds / self._plain)
 
     def _share(self, drafter: Guarded) -> float:
         alike = sum(other.is_free == drafter.is_free for other in self._drafters)
         return (_FREE_SHARE if drafter.is_free else _COSTLY_SHARE) / alike
 
-    def _fill(self, drafter: Guarded, chances: np.ndarray, rows: Rows, draft: Draft) -> None:
+    def _fill(self, drafter: Guarded, chances: np.ndarray, draft: Draft) -> None:
         """Run a costly drafter. Each column's confidence replaces its forecast in `chances`."""
         probe = self._probe
         least = _PROBE_LENGTH if probe or self._is_unmeasured(drafter) else 1
@@ -137,11 +134,11 @@ class TunedPlanner(Planner):
             if draft.length:
                 self._clock.lap()
                 judged.append(draft.length)
-                confidence = np.array(draft.confidence[-1].tolist())
+                confidence = np.array(draft.confidence[:, -1].tolist())
                 chances[:, draft.length - 1] = self._known.acceptance[drafter.name].chances(confidence)
             if draft.length < least:
                 return True
-            if rows.end_in(draft):
+            if draft.has_ended():
                 return False
             if probe:
                 return draft.length < probe.length
@@ -150,8 +147,8 @@ class TunedPlanner(Planner):
         best = probe.length if probe else int(self._worth(drafter, chances, draft).argmax())
         draft.planned = min(max(best, least), draft.room)
         draft.judge = wants_more
-        self._backlog = drafter.backlog(rows)
-        self._run(drafter, rows, draft)
+        self._backlog = drafter.backlog(draft.texts)
+        self._run(drafter, draft)
         if draft.length != judged[-1] or not draft.length:
             self._clock.lap()
         if draft.length:
@@ -159,32 +156,45 @@ class TunedPlanner(Planner):
         else:
             self._known.acceptance[drafter.name].observe(chances[:1, 0], np.zeros(1))  # no guess is a miss
         self._steps = max(draft.length, 1)
-        # A probe is scored whole, as it must also show whether a wider pass has become cheaper.
-        if self._may_discard and not probe and judged[-1]:
+        if self._pricing.may_discard and judged[-1] and draft.length:
             draft.cut(self._best_cut(drafter, chances, draft))
 
-    def _best_cut(self, drafter: Guarded, chances: np.ndarray, draft: Draft) -> int:
-        """How many of the drafted columns pay for widening the target's pass."""
-        gains = self._gains(chances, draft)
-        _, width_prices = self._prices(draft)
-        values = worth.by_length(gains, 0.0, width_prices)
+    def _best_cut(self, drafter: Guarded, chances: np.ndarray, draft: Draft) -> np.ndarray | int:
+        """How many of the drafted columns, or of each row's, pay for enlarging the target's pass.
+
+        A probe is scored in any case, as it must also show whether a larger pass has become cheaper.
+        """
+        if self._is_by_row():
+            chances = np.where(np.arange(draft.room) < draft.length, chances, 0.0)
+            options, rows = worth.surest_first(self._reaches(chances, draft))
+            count = int((options.gains - self._prices(options))[-1].argmax())
+            count = max(count, self._probe.length if self._probe else 0)
+            return np.bincount(rows[:count], minlength=self._rows)
+        if self._probe:
+            return self._probe.length
+        options = self._options(chances, draft)
+        values = (options.gains - (prices := self._prices(options)))[:, 0]
         if drafter.is_free:
-            values += worth.left_for_next(gains, self._known.pass_price, width_prices)
+            values += worth.left_for_next(np.diff(options.gains[:, 0]), self._known.pass_price, prices[:, 0])
         return int(values[: draft.length + 1].argmax())
 
-    def _repays(self, drafter: Guarded, chances: np.ndarray, rows: Rows, draft: Draft) -> bool:
+    def _repays(self, drafter: Guarded, chances: np.ndarray, draft: Draft) -> bool:
         """Whether the tokens still to come can repay the time that `drafter` needs to catch up on the text."""
-        pass_seconds = self._pass_seconds(draft)
-        reading = drafter.backlog(rows) * self._reading_rate(drafter)
-        if reading <= pass_seconds[0]:
+        reading = drafter.backlog(draft.texts) * self._reading_rate(drafter)
+        if reading <= self._plain:
             return True
+        gains, tokens = self._options(chances, draft)
         step = step_seconds(self._known.steps[drafter.name])
-        return reading <= self._to_come(rows) * worth.seconds_saved(self._gains(chances, draft), step, pass_seconds)
+        return reading <= self._to_come(draft) * worth.seconds_saved(gains, step, self._known.scoring.seconds(tokens))
 
-    def _to_come(self, rows: Rows) -> int:
-        to_come = rows.max_length - rows.length
-        so_far = rows.length - (self._prompt_length or 0)
-        return min(to_come, _USUAL_REPLY + so_far) if rows.may_end_early else to_come
+    def _to_come(self, draft: Draft) -> float:
+        """For a row, on average."""
+        to_come = []
+        for text in draft.texts:
+            ending, length = text.rows.ending, len(text.tokens)  # type: ignore[attr-defined]
+            expected = ending.max_length if ending.padding is None else length + _USUAL_REPLY + length - text.prompt
+            to_come.append(min(ending.max_length, expected) - length)
+        return statistics.fmean(to_come)
 
     def _reading_rate(self, drafter: Guarded) -> float:
         """Seconds for each token of backlog."""
@@ -192,54 +202,67 @@ class TunedPlanner(Planner):
 
     def _reading_prior(self) -> float:
         seconds, columns = self._prompt_pass
-        return _READING_PRIOR * max(seconds - self._known.scoring.seconds()[0], 0.0) / columns
+        return _READING_PRIOR * max(seconds - self._plain, 0.0) / columns
+
+    @property
+    def _plain(self) -> float:
+        """The seconds of a pass with no draft."""
+        return float(self._known.scoring.seconds(self._rows))
 
     def _worth(self, drafter: Guarded, chances: np.ndarray, draft: Draft) -> np.ndarray:
-        rate, width_prices = self._prices(draft)
-        step_price = rate * step_seconds(self._known.steps[drafter.name])
-        return worth.by_length(self._gains(chances, draft), step_price, width_prices)
+        """By length: the tokens that the columns are expected to add, less the price of drafting and scoring them."""
+        options = self._options(chances, draft)
+        step_price = self._known.pass_price / self._plain * step_seconds(self._known.steps[drafter.name])
+        return (options.gains - self._prices(options)).max(1) - step_price * np.arange(draft.room + 1)
 
-    def _prices(self, draft: Draft) -> tuple[float, np.ndarray]:
-        """In tokens: of a second, and by length, of a pass that much wider than a plain one."""
-        seconds = self._pass_seconds(draft)
-        rate = self._known.pass_price / seconds[0]
-        return rate, rate * (seconds - seconds[0])
+    def _prices(self, options: worth.Options) -> np.ndarray:
+        """In tokens, of passes that are so much larger than a plain one."""
+        return self._known.pass_price * (self._known.scoring.seconds(options.tokens) / self._plain - 1)
 
-    def _pass_seconds(self, draft: Draft) -> np.ndarray:
-        return self._known.scoring.seconds()[[self._bucket(length) for length in range(draft.room + 1)]]
+    def _options(self, chances: np.ndarray, draft: Draft) -> worth.Options:
+        if self._is_by_row():
+            return worth.surest_first(self._reaches(chances, draft))[0]
+        if self._pricing.in_step and self._rows > 1:
+            return worth.whole_columns(self._reach(chances, draft) * self._known.trust, self._tokens(draft))
+        return worth.whole_columns(self._reaches(chances, draft).mean(0), self._tokens(draft))
 
-    def _gains(self, chances: np.ndarray, draft: Draft) -> np.ndarray:
-        """The tokens that each column is expected to add."""
-        return self._reach(chances, draft) * (self._known.trust if len(chances) > 1 else 1.0)
+    def _is_by_row(self) -> bool:
+        return self._pricing.by_row and self._rows > 1
+
+    def _tokens(self, draft: Draft) -> np.ndarray:
+        """By length, those in the pass."""
+        return self._rows * (1 + np.array([self._bucket(length) for length in range(draft.room + 1)]))
+
+    def _reaches(self, chances: np.ndarray, draft: Draft) -> np.ndarray:
+        return (chances * draft.wanted).cumprod(1)
 
     def _reach(self, chances: np.ndarray, draft: Draft) -> np.ndarray:
-        return worth.reach(chances, draft.open, rows_run_ahead=self._rows_run_ahead)
+        return worth.reach(chances, draft.wanted, rows_run_ahead=self._pricing.rows_run_ahead)
 
     def _is_unmeasured(self, drafter: Guarded) -> bool:
         return not drafter.is_free and len(self._known.steps[drafter.name]) < _FIRST_MEASUREMENTS
 
-    def _learn(self, rows: Rows, scored: Scored, steps: list[float], scoring: float) -> None:
-        known = self._known
-        width = scored.end - scored.start
-        if self._prompt_length is None:
-            self._prompt_length = scored.end
-            self._prompt_pass = scoring, max(width, 1)
+    def _learn(self, draft: Draft, scored: Scored, steps: list[float], scoring: float) -> None:
+        known, self._rows = self._known, len(draft.texts)
+        if draft.starts[0] <= draft.texts[0].prompt:
+            self._prompt_pass = scoring, max(scored.size, 1)
             return
-        start = scored.start + 1  # the pass began with the last committed token
-        texts = [text[start:] for text in rows.texts]
-        for drafter, (tokens, confidence, needs_guess) in self._guesses.items():
-            known.note_guesses(drafter.name, tokens.numpy(), confidence.numpy(), needs_guess, texts)
-        drafting = self._learn_steps(self._drafter, steps, self._steps) if self._drafter and self._steps else 0.0
+        texts = [text.tokens[start:] for text, start in zip(draft.texts, draft.starts, strict=True)]
+        for drafter, (tokens, confidence, wanted) in self._guesses.items():
+            known.note_guesses(drafter.name, tokens.numpy(), confidence.numpy(), wanted, texts)
+        width = 1 + draft.length
+        committed = statistics.fmean(text.settled + 1 for text in draft.texts) - float(draft.starts.mean())
         self._passes[width] += 1
-        if not self._buckets or self._passes[width] > _PASSES_TO_RECORD:
-            known.scoring.observe(width, scoring)
-            self._settle(width, rows.length - start, (scoring + drafting) / known.scoring.seconds()[0])
-        if width > 1:
-            known.note_gain(rows.length - start - 1, self._forecast)
+        if self._clock.is_telling and (not self._buckets or self._passes[width] > _PASSES_TO_RECORD):
+            drafting = self._learn_steps(self._drafter, steps, self._steps) if self._drafter and self._steps else 0.0
+            known.scoring.observe(self._rows + int(draft.lengths.sum()), scoring)
+            self._settle(width, committed, (scoring + drafting) / self._plain)
+        if width > 1 and self._pricing.in_step:
+            known.note_gain(committed - 1, self._forecast)
         self._previous = self._drafter
         self._forget_round()
 
-    def _settle(self, width: int, committed: int, passes: float) -> None:
+    def _settle(self, width: int, committed: float, passes: float) -> None:
         """A round took as long as that many plain `passes`. A probe is charged its loss, and other rounds earn."""
         known = self._known
         if self._drafter and self._probe:
@@ -275,4 +298,4 @@ class TunedPlanner(Planner):
 
 def _guesses_in(draft: Draft) -> tuple[Tensor, Tensor, np.ndarray]:
     """Its tokens and confidence on their way to the host, and where they are guesses."""
-    return download(draft.tokens), download(torch.stack(draft.confidence, 1)), draft.open
+    return download(draft.tokens), download(draft.confidence), draft.wanted

@@ -5,18 +5,40 @@ at that best rate. So a token is drafted if it is expected to yield more than it
 Arrays "by length" have an entry for each draft length from 0.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 
-def reach(chances: np.ndarray, needs_guess: np.ndarray, *, rows_run_ahead: bool) -> np.ndarray:
-    """For each column, the chance that the whole batch gets past it, from each row's `chances`, [batch, room]."""
-    by_row = np.where(needs_guess, chances, 1.0).cumprod(1)
+class Options(NamedTuple):
+    """The passes that could score a draft. Axis 0 is the number of columns drafted, and axis 1 a way to cut those."""
+
+    gains: np.ndarray  # the tokens that a row is expected to gain, on average
+    tokens: np.ndarray  # in the pass
+
+
+def reach(chances: np.ndarray, wanted: np.ndarray, *, rows_run_ahead: bool) -> np.ndarray:
+    """For each column, the chance that a batch in lock-step gets past it, from each row's `chances`, [rows, room]."""
+    by_row = np.where(wanted, chances, 1.0).cumprod(1)
     return by_row.min(0) if rows_run_ahead else by_row.prod(0)
 
 
-def by_length(gains: np.ndarray, step_price: float, width_prices: np.ndarray) -> np.ndarray:
-    """The tokens that the columns are expected to add, `gains`, less the price of drafting and of scoring them."""
-    return np.append(0.0, (gains - step_price).cumsum()) - width_prices
+def whole_columns(gains: np.ndarray, tokens: np.ndarray) -> Options:
+    """Where all rows have one length. `gains` is by column, and `tokens` by length."""
+    return Options(np.append(0.0, gains.cumsum())[:, None], tokens[:, None])
+
+
+def surest_first(reaches: np.ndarray) -> tuple[Options, np.ndarray]:
+    """Where each row has its own length. `reaches`, [rows, room], is the chance that a row gets past a column.
+
+    Cut n keeps what has been drafted of the n surest guesses. Also returns the row of each of those.
+    """
+    rows, room = reaches.shape
+    order = np.argsort(-reaches, axis=None, kind="stable")
+    order = order[reaches.flat[order] > 0]
+    is_drafted = np.pad(order % room < np.arange(room + 1)[:, None], ((0, 0), (1, 0)))
+    gains = (is_drafted * np.append(0.0, reaches.flat[order])).cumsum(1) / rows
+    return Options(gains, rows + is_drafted.cumsum(1)), order // room
 
 
 def left_for_next(gains: np.ndarray, pass_price: float, width_prices: np.ndarray) -> np.ndarray:
@@ -33,7 +55,6 @@ def left_for_next(gains: np.ndarray, pass_price: float, width_prices: np.ndarray
 
 
 def seconds_saved(gains: np.ndarray, step_seconds: float, pass_seconds: np.ndarray) -> float:
-    """For each token written, at the best length, against plain passes. `pass_seconds` is by length."""
-    tokens = 1 + np.append(0.0, gains.cumsum())
-    seconds = pass_seconds + step_seconds * np.arange(len(pass_seconds))
-    return float(pass_seconds[0] - (seconds / tokens).min())
+    """For each token written, at the best of some `Options` with those `gains`, against plain passes."""
+    seconds = pass_seconds + step_seconds * np.arange(len(pass_seconds))[:, None]
+    return float(pass_seconds[0, 0] - (seconds / (1 + gains)).min())

@@ -87,11 +87,11 @@ class _Watched:
         return self
 
 
-def cached_columns(model: tf.PreTrainedModel, config: tf.GenerationConfig, kwargs: dict[str, Any], ids: Tensor) -> int:
-    """How many columns of `ids` the prefill will skip, as the cache holds them already."""
+def cached_columns(model: tf.PreTrainedModel, config: tf.GenerationConfig, kwargs: dict[str, Any], columns: int) -> int:
+    """How many of the prompt's `columns` the prefill will skip, as the cache holds them already."""
     cache = cache_in(kwargs)
-    covers_ids = mask_length(model, config, kwargs) == ids.shape[1]
-    return min(cache_length(cache), ids.shape[1]) if covers_ids and isinstance(cache, tf.Cache) else 0
+    covers_ids = mask_length(model, config, kwargs) == columns
+    return min(cache_length(cache), columns) if covers_ids and isinstance(cache, tf.Cache) else 0
 
 
 def extended(model: tf.PreTrainedModel, outputs: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -30,6 +30,7 @@ MTP_MIXER = "hyper_connection_mixer"
 MISSING_MTP = "weights are missing"  # in the loader's error
 DROPS_MTP = {"qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"}  # their configs do not tell transformers of the layers
 EMBEDDING_NORM = "embed_norm"
+SHARED_KV = {"return_shared_kv_states": True}  # for a Gemma 4 assistant, which finds them in a store by itself
 BEFORE_THE_NORM = {"tie_last_hidden_states": False}  # for the last of `hidden_states`
 # Neither is in 5.17, where a list for `output_hidden_states` counts otherwise and the last state is always normed.
 SELECTS_HIDDEN_STATES = hasattr(output_capturing, "selected_hidden_states")
@@ -78,15 +79,15 @@ def mtp_cache(head: Any) -> tf.Cache:
 
 
 def mtp_masks(
-    head: Any, depth: int, embeddings: Any, mask: Tensor | None, positions: Tensor, cache: Any
+    head: Any, depth: int, embeddings: Any, positions: Tensor, cache: Any
 ) -> dict[str, Any]:
-    """For a layer of an `MtpModel` over its own cache. Its `create_masks_for_mtp_layer` takes no padding `mask`."""
+    """For a layer of an `MtpModel` over its own cache. Its `create_masks_for_mtp_layer` is not in 5.17."""
     kind = (getattr(head.config, "layer_types", None) or {depth: "full_attention"})[depth]
     makers = masking_utils.LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING.get(kind, masking_utils.create_causal_mask)
     arguments = {"config": layer_configs(head.config)[depth], CACHE_KEYWORD: cache, "position_ids": positions}
     return {
         "conv_mask" if part == "linear_attention" else "attention_mask": make(
-            inputs_embeds=embeddings, attention_mask=mask, layer_idx=depth, **arguments
+            inputs_embeds=embeddings, attention_mask=None, layer_idx=depth, **arguments
         )
         for part, make in (makers if isinstance(makers, dict) else {kind: makers}).items()
     }

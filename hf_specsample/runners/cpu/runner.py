@@ -16,7 +16,7 @@ from .. import compat
 from ..base import Feed, Runner, Scored
 from ..store import KVStore
 from .rounded import RoundedLayer
-from .swap import is_long_prompt
+from .swap import is_long_prompt, scoring
 
 
 class Fused(Protocol):
@@ -27,14 +27,17 @@ class Fused(Protocol):
     def begin(self, ids: Tensor, states: Tensor | None, positions: Tensor) -> tuple[Tensor, ...]:
         """For tokens in a line: the first layer's inputs, then the tensors of `Tokens`."""
 
-    def finish(self, feed: Feed, states: dict[int, Tensor]) -> tuple[Tensor, dict[int, Tensor]]:
-        """The logits and tapped states, from those after each number of layers, [rows, columns, hidden]."""
+    def finish(self, last: Tensor) -> tuple[Tensor, dict[int, Tensor]]:
+        """From the last layer's states, [1, tokens, hidden], to their logits and any states that go with those."""
+
+    def normed(self, last: Tensor) -> Tensor:
+        """The last of transformers' hidden states."""
+        return last
 
 
 class CpuRunner(Runner):
-    """Padding is never computed."""
-
     name = "cpu"
+    skips_padding = True
 
     def __init__(self, network: Fused, store: KVStore) -> None:
         self.store = store
@@ -53,15 +56,15 @@ class CpuRunner(Runner):
         is_whole = len(places) == feed.real.size
 
         def packed(values: Tensor) -> Tensor:
-            values = values[:, values.shape[1] - feed.width :].cpu()
+            values = values.cpu()
             return values.flatten(0, 1) if is_whole else values[rows, columns]
 
         def unpacked(values: Tensor, width: int) -> Tensor:
+            """From the tokens in the last `width` columns."""
             if is_whole:
-                return values.unflatten(0, feed.real.shape)[:, -width:]
-            grid = values.new_zeros(len(counts), width, values.shape[1])
-            (wanted,) = np.nonzero(columns >= feed.width - width)
-            grid[rows[wanted], columns[wanted] - feed.width + width] = values[torch.from_numpy(wanted)]
+                return values.reshape(len(counts), width, -1)
+            grid = values.new_zeros(len(counts), width, values.shape[-1])
+            grid[torch.from_numpy(feed.real[:, -width:].copy())] = values
             return grid
 
         given = None if feed.states is None else packed(feed.states)
@@ -69,15 +72,18 @@ class CpuRunner(Runner):
         tokens, caches, depth = Tokens(places, *parts), self._caches(), len(self._stack.layers)
         # A target's token must get the same bits in any draft. A prompt has its own product.
         is_prompt = self._is_rounded or is_long_prompt(feed.width) or not starts[:, 1].any()
-        tapped = {tap % (depth + 1) for tap in feed.taps.layers}
-        kept = {0: unpacked(states, feed.width)} if 0 in tapped else {}
-        for first, end in itertools.pairwise(sorted({0, *tapped, depth})):
-            states = self._stack.run(states, tokens, caches, range(first, end), is_prompt=is_prompt)
-            kept[end] = unpacked(states, feed.width if end in tapped else feed.logits)
-        result = self._network.finish(feed, kept)
+        kept = {0: states}
+        for first, end in itertools.pairwise(sorted({0, *(tap % (depth + 1) for tap in feed.taps.layers), depth})):
+            states = kept[end] = self._stack.run(states, tokens, caches, range(first, end), is_prompt=is_prompt)
+        last = states if feed.logits == feed.width else states[torch.from_numpy(columns >= feed.width - feed.logits)]
+        logits, carried = self._network.finish(last[None])
+        if feed.taps.layers and not compat.BEFORE_THE_NORM.items() <= feed.taps.arguments.items():
+            kept[depth] = self._network.normed(states)
+        tapped = {tap: unpacked(kept[tap % (depth + 1)], feed.width) for tap in feed.taps.layers}
+        tapped |= {name: unpacked(part[0], feed.logits) for name, part in carried.items()}
         for row, count in zip(feed.rows, counts, strict=True):
             row.length += count
-        return Scored(0, feed.width, *result)
+        return Scored(unpacked(logits[0], feed.logits), tapped, feed.real, len(places))
 
     def _caches(self) -> np.ndarray:
         store, layers = self.store, self._stack.layers
@@ -118,12 +124,12 @@ class FusedDecoder(Fused):
         inputs = self._decoder.embed_tokens(ids[None]).to(self.stack.dtype).contiguous()
         return inputs[0], *(turn[0] for turn in self._decoder.rotary_emb(inputs, positions[None]))
 
-    def finish(self, feed: Feed, states: dict[int, Tensor]) -> tuple[Tensor, dict[int, Tensor]]:
-        depth = len(self.stack.layers)
-        normed = self._decoder.norm(states[depth])
-        if not compat.BEFORE_THE_NORM.items() <= feed.taps.arguments.items():
-            states = states | {depth: normed}
-        return self._output(normed[:, -feed.logits :]), {tap: states[tap % (depth + 1)] for tap in feed.taps.layers}
+    def finish(self, last: Tensor) -> tuple[Tensor, dict[int, Tensor]]:
+        with scoring():  # however many rows there are
+            return self._output(self.normed(last)), {}
+
+    def normed(self, last: Tensor) -> Tensor:
+        return self._decoder.norm(last)
 
 
 def matrices_of(attention: Any, mlp: Any, dtype: torch.dtype) -> Sequence[Matrix]:

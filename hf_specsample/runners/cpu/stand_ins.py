@@ -14,10 +14,8 @@ from ...kernels.workers.attention import attention_worker
 from ...kernels.workers.few_rows import multiples_worker
 from ...kernels.workers.tiles import PANEL
 from .. import compat
-from ..switches import Switch
-from .swap import FastPath, is_inference, is_long_prompt, is_swapping
-
-_IGNORED_TENSORS = ("position_ids", "cache_position")  # that reach the attention function
+from ..attention import attention_as
+from .swap import FastPath, is_inference, is_long_prompt
 
 
 def fast_products(matrices: list[Any]) -> dict[nn.Module, FastPath]:
@@ -69,44 +67,12 @@ class FastProduct:
         return self._dtype == torch.float32 or (self._dtype == torch.bfloat16 and emitter.MULTIPLIES_PAIRS)
 
 
-# No model's config is touched, so masks are made as ever. Other threads are passed through.
-_in_place_of_sdpa = Switch(lambda: compat.sdpa_replaced(_sdpa))
-
-
 def fast_attention() -> AbstractContextManager[None]:
     attention_worker()  # now, while a fault can still be survived
-    return _in_place_of_sdpa.on()
+    return attention_as(_attend)
 
 
-def _sdpa(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_compiling() and is_swapping():
-        output = _attend_if_plain(module, query, key, value, *args, **kwargs)
-        if output is not None:
-            return output, None
-    return compat.STOCK_SDPA(module, query, key, value, *args, **kwargs)
-
-
-def _attend_if_plain(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    is_causal: bool | None = None,
-    *others: Any,
-    **options: Any,
-) -> Tensor | None:
-    if dropout or others or options.get("softcap") is not None or options.get("output_attentions"):
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor | None:
+    if not is_inference() or not attention.takes(query, key, value, mask) or leaves_to_torch(query.dtype, query.shape[2]):
         return None
-    if any(isinstance(option, Tensor) and name not in _IGNORED_TENSORS for name, option in options.items()):
-        return None  # such as a position bias
-    if not is_inference() or not attention.takes(query, key, value, attention_mask):
-        return None
-    if leaves_to_torch(query.dtype, query.shape[2]):
-        return None
-    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    causal = bool(is_causal) and attention_mask is None and query.shape[2] > 1
-    scale = query.shape[3] ** -0.5 if scaling is None else scaling
-    return attention.attend(query, key, value, attention_mask, causal, scale)
+    return attention.attend(query, key, value, mask, causal, scale)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,11 +17,18 @@ DEVICE_TYPES = {"cuda"}
 # It reads tensors that never move, and may run again on the same values. A replay returns the same tensors each time.
 Step = Callable[[], tuple[Tensor, ...]]
 
-_WARM_UPS = 2
+count = 0  # of captures so far. A round in which it goes up says nothing of what rounds cost.
 
 
 class Unfit(Exception):
-    """A step cannot be captured, or its graph is no use."""
+    """A step cannot be captured, or its graph is wrong."""
+
+
+class MemoryPool:
+    """For graphs that never run at the same time."""
+
+    handle: Any = None
+    stream: Any = None  # memory is only used again on the stream that it was first taken on
 
 
 def is_for(device_type: str) -> bool:
@@ -31,23 +39,46 @@ def is_on(device: torch.device) -> bool:
     return is_for(device.type) and os.environ.get(SWITCH) != "0"
 
 
-def captured(step: Step, device: torch.device) -> Step:
-    """`step` as a graph. The caller checks its results."""
-    # A capture that fails halfway can leave CUDA's generator unusable, so the known causes are looked for first.
-    with compat.watching_operations(_refuse_the_host):
+def require_no_host(step: Step) -> None:
+    """A graph would freeze what the host reads or supplies."""
+
+    def refuse(operation: Callable[..., object], tensors: list[Tensor]) -> None:
+        if compat.involves_the_host(operation, tensors):
+            raise Unfit(f"a pass moves values between the host and the device ({operation})")
+
+    with compat.watching_operations(refuse):
         step()
-    return record(step, device)
 
 
-def record(step: Step, device: torch.device) -> Step:
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
-    stream.wait_stream(torch.cuda.current_stream(device))
-    with lock(), torch.cuda.stream(stream):  # our other threads may not draw random numbers meanwhile
-        for _ in range(_WARM_UPS):
-            step()
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            outputs = step()
-    torch.cuda.current_stream(device).wait_stream(stream)
+def captured(step: Step, device: torch.device, pool: MemoryPool) -> Step:
+    """`step` as a graph. The caller checks its results."""
+    global count
+    count += 1
+
+    def afresh() -> tuple[Tensor, ...]:
+        torch.clear_autocast_cache()  # or the graph would read weights that were cast before it
+        return step()
+
+    return record(afresh, device, pool)
+
+
+def record(step: Step, device: torch.device, pool: MemoryPool) -> Step:
+    graph = torch.cuda.CUDAGraph()
+    with lock(), torch.cuda.device(device):  # a process captures one graph at a time
+        if pool.handle is None:
+            pool.handle, pool.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        pool.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(pool.stream):
+            step()  # libraries set themselves up for a stream on first use
+            pool.stream.synchronize()
+            with _own_workspace():
+                with _other_generator():
+                    graph.capture_begin(pool.handle, capture_error_mode="thread_local")
+                try:
+                    outputs = step()
+                finally:
+                    graph.capture_end()
+        torch.cuda.current_stream().wait_stream(pool.stream)
 
     def replay() -> tuple[Tensor, ...]:
         graph.replay()
@@ -56,18 +87,24 @@ def record(step: Step, device: torch.device) -> Step:
     return replay
 
 
-def queue(device: torch.device) -> object:
-    """The stream on which this thread's work for `device` runs in order."""
-    return torch.cuda.current_stream(device) if device.type == "cuda" else device
+@contextlib.contextmanager
+def _own_workspace() -> Iterator[None]:
+    """cuBLAS's goes into the graph's pool. One that belongs to the stream is freed with any graph of that stream."""
+    compat.clear_cublas_workspaces()
+    try:
+        yield
+    finally:
+        compat.clear_cublas_workspaces()
 
 
 @contextlib.contextmanager
-def plain_modes(device: torch.device) -> Iterator[None]:
-    """Buffers and graphs outlast the call, so they must not depend on the caller's autocast or inference mode."""
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+def _other_generator() -> Iterator[None]:
+    """A capture claims the default generator's state, and would make other threads' draws raise. Ours draw nothing."""
+    generator = torch.cuda.default_generators[torch.cuda.current_device()]
+    own, spare = generator.graphsafe_get_state(), generator.clone_state()
+    spare.seed()
+    generator.graphsafe_set_state(spare)
+    try:
         yield
-
-
-def _refuse_the_host(operation: Callable[..., object], tensors: list[Tensor]) -> None:
-    if compat.involves_the_host(operation, tensors):
-        raise Unfit(f"a step passes values between the host and the device ({operation})")
+    finally:
+        generator.graphsafe_set_state(own)

@@ -1,50 +1,64 @@
 """The stores and graphs that are kept for a model, and lent to one call at a time."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from ...memory import lock, memory_of
 from ..changes import fingerprint
 from ..store import FULL, KVStore
+from .graphs import Graphs
 
 _FEWEST_SLOTS = 512
+_LONGEST_STRIDE = 2048  # slots between two sizes, which double up to there
 _HEADROOM = 128  # slots that a new buffer leaves for the reply
-_MOST_IDLE = 3  # stores
-_MOST_GRAPHS = 32  # of one store
+MOST_IDLE_BYTES = 1 << 30  # of a model's stores, between calls
+_MOST_IDLE = 4  # stores
 
 
 class GraphedStore(KVStore):
     """Its buffers come in a few sizes and seldom move, as its graphs know them by address."""
 
-    def __init__(self, windows: tuple[int, ...]) -> None:
-        super().__init__(windows)
-        self.borrower: Callable[[], Any] = lambda: (
-            None
-        )  # a weak reference: it is free once the call's objects have gone
-        self._graphs: dict[Any, Any] = {}
+    def __init__(self, like: KVStore, device: torch.device) -> None:
+        super().__init__(like.windows, like.height, like.look_back)
+        self.borrower: Callable[[], Any] = lambda: None  # a weak reference: it is free once the call's objects have gone
+        self.is_tight = False  # the device had no room for those sizes
+        self.sampling = Graphs(device)  # for what follows a pass
+        self._device = device
+        self._graphs: dict[Hashable, Graphs] = {}
         self._graphs_moves = 0
 
-    def graphs(self) -> dict[Any, Any]:
-        """By the shape of their pass."""
+    def graphs(self, network: Hashable) -> Graphs:
+        """Those of a network that reads this store."""
         if self._graphs_moves != self.moves:
-            self._graphs, self._graphs_moves = {}, self.moves
-        return self._graphs
+            self._graphs_moves = self.moves
+            for graphs in self._graphs.values():
+                graphs.clear()
+        if network not in self._graphs:
+            self._graphs = dict([*self._graphs.items()][:1]) | {network: Graphs(self._device)}  # its own, and a guest
+        return self._graphs[network]
 
-    def add_graph(self, shape: Any, graph: Any) -> None:
-        graphs = self.graphs()
-        if len(graphs) >= _MOST_GRAPHS:
-            del graphs[next(iter(graphs))]
-        graphs[shape] = graph
+    def reserve(self, rows: Sequence[Any], counts: Sequence[int]) -> None:
+        try:
+            super().reserve(rows, counts)
+        except torch.OutOfMemoryError:
+            self.is_tight = True
+            self._graphs.clear()
+            super().reserve(rows, counts)
 
     def _slots_for(self, needed: int, window: int) -> int:
-        doubled = power_of_two(max(needed + _HEADROOM, _FEWEST_SLOTS))
-        return doubled if window == FULL else min(doubled, max(needed, window) + 2 * _HEADROOM)
+        if self.is_tight:
+            return needed + _HEADROOM
+        slots = bucket(needed + _HEADROOM)
+        return slots if window == FULL else min(slots, max(needed, window + self.look_back) + 2 * _HEADROOM)
 
     def _release(self, index: int) -> None:
-        """The next call needs the buffers."""
+        """The next call needs the buffers, unless they are too large to be kept for it."""
+        if self.size > MOST_IDLE_BYTES:
+            super()._release(index)
 
 
 class Pool:
@@ -52,40 +66,53 @@ class Pool:
 
     def __init__(self, state: Any) -> None:
         self.state = state
-        self.refusal: str | None = None  # why this model gets no graph
-        self._stores: list[GraphedStore] = []  # the latest to be lent comes last
+        self.stores: list[GraphedStore] = []  # the latest to be lent comes last
 
-    def lend(self, borrower: object, like: KVStore) -> GraphedStore:
-        """`like` itself if it is one of these and free. Otherwise one with its windows and as many empty rows."""
+    def lend(self, borrower: object, like: KVStore, device: torch.device) -> GraphedStore:
+        """An empty one, for as long as `borrower` lives."""
         with lock():
-            idle = [store for store in self._stores if store.borrower() is None]
-            fitting = [store for store in idle if (store.windows, len(store.rows)) == (like.windows, len(like.rows))]
-            store = (
-                next((store for store in fitting if store is like), None)
-                or (fitting or [GraphedStore(like.windows)])[-1]
-            )
-            spare = [other for other in idle if other is not store][:-_MOST_IDLE]
-            self._stores = [*(other for other in self._stores if other is not store and other not in spare), store]
-            store.borrower = weakref.ref(borrower)
-        if store is not like:
-            for row in store.rows[::-1]:
-                store.drop(row)
-            store.scrub()
-            for _ in like.rows:
-                store.add()
+            shape = like.windows, like.height, like.look_back
+            fitting = [one for one in self._idle() if (one.windows, one.height, one.look_back) == shape]
+            store = fitting[-1] if fitting else GraphedStore(like, device)
+            self.stores = [*(other for other in self.stores if other is not store), store]
+            pool = weakref.ref(self)
+            store.borrower = weakref.ref(borrower, lambda _: (own := pool()) and own.trim())
+        for row in store.rows[::-1]:
+            store.drop(row)
         return store
 
+    def trim(self) -> None:
+        with lock():
+            idle = [store for store in self._idle() if not store.is_tight]
+            while len(idle) > _MOST_IDLE or sum(store.size for store in idle) > MOST_IDLE_BYTES:
+                del idle[0]
+            self.stores = [store for store in self.stores if store in idle or store.borrower() is not None]
 
-def pool_of(owner: nn.Module, *borrowed: nn.Module) -> Pool:
-    """A graph knows weights by address, and skips all Python. So moved weights or other settings empty the pool."""
+    def _idle(self) -> list[GraphedStore]:
+        return [store for store in self.stores if store.borrower() is None]
+
+
+def state_of(owner: nn.Module, *borrowed: nn.Module) -> Hashable:
+    """A graph knows weights by address, and skips all Python. It holds for as long as this stays the same."""
     modules = nn.ModuleList([owner, *borrowed])
-    state = fingerprint(owner), *(tensor.data_ptr() for tensor in (*modules.parameters(), *modules.buffers()))
+    return fingerprint(owner), *(tensor.data_ptr() for tensor in (*modules.parameters(), *modules.buffers()))
+
+
+def pool_of(owner: nn.Module, state: Hashable) -> Pool:
+    memory = memory_of(owner)
     with lock():
-        memory = memory_of(owner)
         if memory.graphs is None or memory.graphs.state != state:
             memory.graphs = Pool(state)
+            # `to("cpu")` tells nobody, but it does free the old weights.
+            pool = weakref.ref(memory.graphs)
+            weakref.finalize(next(owner.parameters()).untyped_storage(), lambda: (own := pool()) and own.stores.clear())
         return memory.graphs
 
 
 def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
+
+
+def bucket(slots: int) -> int:
+    """The next of a few sizes."""
+    return min(power_of_two(max(slots, _FEWEST_SLOTS)), -(-slots // _LONGEST_STRIDE) * _LONGEST_STRIDE)

@@ -1,0 +1,68 @@
+"""The prefix cache: what a model has read, kept for later prompts that begin alike."""
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..memory import lock, memory_of
+from . import compat
+from .changes import fingerprint, mark
+from .devices import free_bytes
+from .texts import shared_length
+
+MOST_BYTES = 2 << 30  # for each model
+_SHARE_OF_FREE = 0.25
+_MOST_ENTRIES = 256
+
+
+class Entry(NamedTuple):
+    tokens: np.ndarray
+    held: Any  # what was made of them; it refers to no model
+    size: int  # in bytes
+
+
+class PrefixCache:
+    """The least recently used goes first."""
+
+    def __init__(self, *, most_bytes: int = sys.maxsize, most_entries: int = _MOST_ENTRIES) -> None:
+        self._most_bytes, self._most_entries = most_bytes, most_entries
+        self._entries: list[Entry] = []  # the latest to be used comes last
+
+    def longest(self, tokens: np.ndarray) -> tuple[Any, int]:
+        """What is held for the entry that shares the longest start with `tokens`, and that length. Or None and 0."""
+        with lock():
+            lengths = [shared_length(entry.tokens, tokens) for entry in self._entries]
+            if not any(lengths):
+                return None, 0
+            self._entries.append(self._entries.pop(lengths.index(max(lengths))))
+            return self._entries[-1].held, max(lengths)
+
+    def put(self, tokens: np.ndarray, held: Any, size: int) -> None:
+        if size > self._most_bytes or not len(tokens):
+            return
+        with lock():
+            others = [entry for entry in self._entries if shared_length(entry.tokens, tokens) < len(entry.tokens)]
+            self._entries = [*others, Entry(tokens, held, size)][-self._most_entries :]
+            while sum(entry.size for entry in self._entries) > self._most_bytes:
+                del self._entries[0]
+
+
+def new_prefixes(model: nn.Module, **limits: int) -> PrefixCache:
+    most_bytes = min(MOST_BYTES, int(_SHARE_OF_FREE * free_bytes(compat.input_device(model))))
+    return PrefixCache(most_bytes=most_bytes, **limits)
+
+
+def prefixes_of(model: nn.Module, *others: nn.Module) -> PrefixCache:
+    """The one that lasts between calls. It is emptied when weights, adapters or code change, also in `others`."""
+    device = compat.input_device(model)
+    state = [torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)]
+    state += [(fingerprint(part), *map(mark, part.parameters())) for part in (model, *others)]  # type: ignore[misc]
+    memory = memory_of(model)
+    with lock():
+        if memory.prefixes is None or memory.prefixes[0] != state:
+            memory.prefixes = None  # so that it counts as free
+            memory.prefixes = state, new_prefixes(model)
+        return memory.prefixes[1]

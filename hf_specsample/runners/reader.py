@@ -1,0 +1,116 @@
+"""Texts on a runner: how far each has been read, and reading the start that several share only once."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .base import NO_TAPS, Feed, Row, Runner, Scored, Taps
+from .prefixes import PrefixCache
+from .texts import Excerpt, Text, shared_length
+
+# In tokens, on a CPU and elsewhere: about what a pass costs before it has read any.
+_WORTH_A_PASS = {True: 16, False: 256}
+_PADDING_PASSES = 4  # a wave's padding may cost as much as so many passes
+
+
+class Reader:
+    """It counts in a text's columns, where a runner counts in tokens."""
+
+    def __init__(self, runner: Runner, prefixes: PrefixCache | None = None) -> None:
+        """A text that joins begins with its longest start in `prefixes`, and one that leaves is put there."""
+        self.runner = runner
+        self.rows: dict[Text, Row] = {}
+        self.read: dict[Text, int] = {}  # columns, drafted ones included
+        self.reused = 0  # tokens that did not have to be read
+        self._prefixes = prefixes
+
+    @classmethod
+    def holding(cls, runner: Runner, texts: Sequence[Text], columns: int) -> "Reader":
+        """For a store whose rows are those of `texts`, in order, each with that many `columns` read."""
+        reader = cls(runner)
+        reader.rows, reader.read = dict(zip(texts, runner.store.rows, strict=True)), dict.fromkeys(texts, columns)
+        return reader
+
+    def twin(self, runner: Runner) -> "Reader":
+        """The same texts for another `runner` over the same store. Use one of the two at a time."""
+        twin = copy.copy(self)
+        twin.runner, twin.read = runner, dict(self.read)
+        if runner.store is not self.runner.store:  # it is another view of transformers' cache
+            twin.rows = dict(zip(self.rows, runner.store.rows, strict=True))
+        return twin
+
+    def join(self, text: Text, like: Row | None = None, length: int = 0, *, column: int | None = None) -> None:
+        """It begins with up to `length` tokens of `like`. With a `column`, it goes on from there, whatever it holds."""
+        row = self.rows[text] = self.runner.store.add(like, length)
+        self.read[text] = (text.column_after(row.length) if row.length else 0) if column is None else column
+        self.reused += row.length
+
+    def leave(self, text: Text) -> None:
+        self.save(text)
+        del self.read[text]
+        self.runner.store.drop(self.rows.pop(text))
+
+    def save(self, text: Text) -> None:
+        if self._prefixes is not None:
+            saved = self.runner.store.copy_of(self.rows[text])
+            self._prefixes.put(text.unpadded(self.read[text]), saved, saved.store.size)
+
+    def wave(self, texts: Sequence[Text], device: torch.device, *, waits: bool = True, budget: int | None = None) -> list[Text]:
+        """Those of `texts` whose prompts are to be read next. They have then joined.
+
+        With `waits`, a text is left for later if it could copy much from one of those, or if it would need much padding.
+        None joins once the others have a `budget` of tokens to read.
+        """
+        worth = _WORTH_A_PASS[device.type == "cpu"]
+        wave = {text: text.unpadded(text.prompt) for text in texts if text in self.rows}
+        held = {text: text.unpadded(read) for text, read in self.read.items()}
+        for text in (text for text in texts if text not in wave):
+            unread = [len(tokens) - self.rows[other].length for other, tokens in wave.items()]
+            if budget is not None and sum(unread) >= budget:
+                break
+            tokens = text.unpadded(text.prompt)
+            wanted = tokens[:-1]  # the last is read in any case, for its logits
+            sources: list[tuple[Any, int]] = [(self.rows[other], shared_length(wanted, held[other])) for other in held]
+            sources = [source for source in sources if source[1] >= worth]
+            sources += [] if self._prefixes is None else [self._prefixes.longest(wanted)]
+            like, length = max(sources, key=lambda source: source[1], default=(None, 0))
+            if waits and wave:
+                could_copy = max(shared_length(wanted, other) for other in wave.values()) - length
+                unread.append(len(tokens) - length)
+                padding = 0 if self.runner.skips_padding else max(unread) * len(unread) - sum(unread)
+                if could_copy >= worth or padding > _PADDING_PASSES * worth:
+                    continue
+            self.join(text, like, length)
+            wave[text] = tokens
+        return list(wave)
+
+    def run(self, excerpt: Excerpt, logits: int = 1, taps: Taps = NO_TAPS, states: Tensor | None = None) -> Scored:
+        """A pass over what is unread of `excerpt`. The rest is as in a `Feed`, whose rows end together."""
+        texts, read = excerpt.texts, np.array([self.read[text] for text in excerpt.texts])
+        widths, ends = excerpt.starts + excerpt.length - read, excerpt.starts + excerpt.lengths
+        width = int(widths.max())
+        columns = (read + widths)[:, None] + np.arange(-width, 0)
+        real = (columns >= read[:, None]) & (columns < ends[:, None])
+        for row, text in enumerate(texts):
+            if read[row] < len(text.mask) and not self.runner.is_lock_step:
+                real[row, width - widths[row] :] &= text.real(read[row], read[row] + widths[row])
+        ids = excerpt.ids(None if self.runner.is_lock_step else width)
+        scored = self.runner.run(Feed([self.rows[text] for text in texts], ids, real, logits, taps, states))
+        self.read.update(zip(texts, ends.tolist(), strict=True))
+        return scored
+
+    def keep(self, columns: Mapping[Text, int]) -> None:
+        """Forget what lies past those `columns`, once a round. It may forget more, so look at `read` afterwards."""
+        lengths = {}
+        for text, column in columns.items():
+            read, row = self.read[text], self.rows[text]
+            self.read[text] = column = min(max(column, 0), read)
+            lengths[row] = row.length - (read - column if self.runner.is_lock_step else text.count(read) - text.count(column))
+        self.runner.keep(lengths)
+        for text in columns:
+            if lost := lengths[self.rows[text]] - self.rows[text].length:
+                self.read[text] = self.read[text] - lost if self.rows[text].length else 0
