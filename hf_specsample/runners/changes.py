@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdRef
 
 from . import compat
 from .cpu.swap import own_state
@@ -101,6 +100,16 @@ class Watch:
         ]
 
 
+class _Identity(weakref.ref):  # type: ignore[type-arg]
+    """Equal to another of the same living object, whatever that object's own `==` does."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self() is not None and self() is other()
+
+    def __hash__(self) -> int:
+        return 0
+
+
 def _may_matter(name: str, value: Any) -> bool:
     return isinstance(value, dict | list) and (name not in _BOOKKEEPING or name in compat.WIRING)
 
@@ -142,6 +151,6 @@ def _summary(value: Any) -> Any:
         return type(value)
     function = getattr(value, "__func__", value)
     try:
-        return WeakIdRef(function)
+        return _Identity(function)
     except TypeError:  # some built-in callables, which live for ever
         return id(function)

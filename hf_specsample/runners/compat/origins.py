@@ -28,7 +28,7 @@ def overrides() -> list[Any]:
     """The attention functions and torch's function modes that are in force, but for our own."""
     modes = [type(mode) for mode in torch.overrides._get_current_function_mode_stack()]
     found = [*ALL_ATTENTION_FUNCTIONS.values(), *modes]
-    return [STOCK_SDPA if _home(value) == _OURS else value for value in found]
+    return [registered_sdpa() if _home(value) == _OURS else value for value in found]
 
 
 def has_users_forward(module: torch.nn.Module, state: Mapping[str, Any]) -> bool:
@@ -37,6 +37,11 @@ def has_users_forward(module: torch.nn.Module, state: Mapping[str, Any]) -> bool
         return True
     own = type(module).forward
     return not all(is_upstream(state.get(name), end=own) for name in FORWARD_NAMES)
+
+
+def registered_sdpa() -> Callable[..., Any]:
+    """What `sdpa_replaced` hides. A user may register another meanwhile."""
+    return ALL_ATTENTION_FUNCTIONS._global_mapping["sdpa"]
 
 
 @contextlib.contextmanager

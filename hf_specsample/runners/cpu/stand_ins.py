@@ -79,11 +79,12 @@ def fast_attention() -> AbstractContextManager[None]:
 
 
 def _sdpa(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_compiling() and is_swapping():
+    registered = compat.registered_sdpa()
+    if not torch.compiler.is_compiling() and is_swapping() and registered is compat.STOCK_SDPA:
         output = _attend_if_plain(module, query, key, value, *args, **kwargs)
         if output is not None:
             return output, None
-    return compat.STOCK_SDPA(module, query, key, value, *args, **kwargs)
+    return registered(module, query, key, value, *args, **kwargs)
 
 
 def _attend_if_plain(
