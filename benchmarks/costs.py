@@ -8,21 +8,26 @@ python -m benchmarks.costs memory   # and "memory-assisted", for stock assisted 
 """
 
 import argparse
-import contextlib
+import functools
 import random
 import resource
 from collections import defaultdict
 from statistics import mean, median
 from unittest import mock
 
+import numpy as np
 import torch
 import transformers as tf
-from hf_specsample.kernels.draft import fused_draft
 
 import hf_specsample
+from hf_specsample.drafters.opening import open_draft
 from hf_specsample.prompts import Example
 from hf_specsample.runners import compat
+from hf_specsample.runners.batch import Batch
+from hf_specsample.runners.choice import on_cpu
+from hf_specsample.runners.cpu.obstacles import torch_reads_faster
 from hf_specsample.runners.cpu.swap import fast_kernels
+from hf_specsample.runners.store import KVStore
 from hf_specsample.tools.text.tables import markdown
 
 from .timer import seconds, timed
@@ -47,9 +52,31 @@ def cache_of(target, ids, length):
     return cache
 
 
-def pass_seconds(target, ids, cache, width):
-    taken = seconds(target, repeated(ids, 1, width), **{compat.CACHE_KEYWORD: cache})
-    cache.crop(-width)
+def target_batch(target, rows=1):
+    return Batch(on_cpu(target, KVStore([size for _, size in compat.attention_layers(target.config)], rows)))
+
+
+def draft_batch(draft, ids):
+    """On the runner that a call would give it, which is over an int8 copy unless the draft is tiny."""
+    return open_draft(draft, ids, {}, depth=1, kernels=True, rounds=True)[0]
+
+
+def target_after(target, ids, length):
+    runner = target_batch(target).runner
+    runner.store.adopt(cache_of(target, ids, length), np.ones((1, length), bool))
+    return Batch(runner, length)
+
+
+def pass_seconds(batch, ids, width):
+    length = batch.length
+    taken = seconds(batch.run, repeated(ids, 1, length + width), width)
+    batch.keep(length)
+    return taken
+
+
+def torch_step_seconds(target, ids, cache):
+    taken = seconds(target, ids[:, :1], **{compat.CACHE_KEYWORD: cache})
+    cache.crop(-1)
     return taken
 
 
@@ -62,31 +89,31 @@ def start(target, draft, ids):
 
 
 def passes(target, draft, ids):
-    """A fused layer is one call, so the time of its small operations is that of a call whose products do nothing."""
+    """The layers are one call, so their small operations take as long as a call whose products do nothing."""
     # Not at the top, or `start` would not pay for importing Numba.
-    from hf_specsample.kernels import linear, stack
+    from hf_specsample.kernels import linear, threads
 
     from .idle import idle_worker
 
     def timed_pass(width, idle):
         layers, others = [], []
 
-        def run(work):
+        def run(worker, job):
             if idle:
-                work.job["product_worker"] = work.job["attention_worker"] = idle_worker().address
-            return run_timed(layers, stock_run, work)
+                job["product_worker"] = job["attention_worker"] = idle_worker().address
+            return run_timed(layers, stock_run, worker, job)
 
         def product(*args, **kwargs):
             return run_timed(others, stock_product, *args, **kwargs)
 
-        with mock.patch.object(stack.Pass, "run", run), mock.patch.object(linear, "product", product):
-            return pass_seconds(target, ids, cache, width), sum(layers), sum(others)
+        with mock.patch.object(threads, "run_leading", run), mock.patch.object(linear, "product", product):
+            return pass_seconds(batch, ids, width), sum(layers), sum(others)
 
-    stock_run, stock_product = stack.Pass.run, linear.product
+    stock_run, stock_product = threads.run_leading, linear.product
     totals, shares, order = defaultdict(list), defaultdict(list), list(WIDTHS * REPEATS)
     random.Random(0).shuffle(order)  # on some CPUs a wide pass slows the next one down
     with fast_kernels([target]):
-        cache = cache_of(target, ids, CONTEXTS[0])
+        batch = target_after(target, ids, CONTEXTS[0])
         for width in order:
             (total, layers, others), (_, small, _) = timed_pass(width, idle=False), timed_pass(width, idle=True)
             totals[width].append(total)
@@ -105,41 +132,44 @@ def run_timed(times, function, *args, **kwargs):
 
 def context(target, draft, ids):
     times = defaultdict(lambda: defaultdict(list))
-    weights, text = fused_draft(draft), repeated(ids, 1, CONTEXTS[-1] + 1)
     with fast_kernels([target]):
-        caches = {length: cache_of(target, ids, length) for length in CONTEXTS}
+        batches = {length: target_after(target, ids, length) for length in CONTEXTS}
         for length in CONTEXTS * REPEATS:
             for width in (1, 5):
-                times[f"The target over {width}"][length].append(pass_seconds(target, ids, caches[length], width))
+                times[f"The target over {width}"][length].append(pass_seconds(batches[length], ids, width))
+    batches.clear()
+    caches = {length: cache_of(target, ids, length) for length in CONTEXTS}
     for length in CONTEXTS * 3:
-        times["The target over 1, in PyTorch"][length].append(pass_seconds(target, ids, caches[length], 1))
-    texts = {length: weights.text() for length in CONTEXTS}
+        times["The target over 1, in PyTorch"][length].append(torch_step_seconds(target, ids, caches[length]))
+    for length in CONTEXTS:
+        batches[length] = draft_batch(draft, ids)
+        batches[length].run(repeated(ids, 1, length))
     for length in CONTEXTS * 10 * REPEATS:
-        texts[length].keep(length)
-        times["A draft step"][length].append(seconds(texts[length].read, text[:, : length + 1], None))
+        times["A draft step"][length].append(pass_seconds(batches[length], ids, 1))
     rows = [[name, *(f"{1000 * median(taken):.1f}" for taken in own.values())] for name, own in times.items()]
     print(markdown([["Milliseconds, after", *map(str, CONTEXTS)], *rows]))
 
 
 def prompt(target, draft, ids):
-    def rates(name, model, read, kernels):
+    def rates(name, model, reader):
+        """`reader` gives the function that reads some ids, so that setting it up is not timed."""
         weights = sum(weight.numel() for weight in model.model.layers.parameters())
-        with fast_kernels([model]) if kernels else contextlib.nullcontext():
-            read(ids)
-            taken = [seconds(read, repeated(ids, *shape)) for shape in PROMPTS]
+        reader(ids)(ids)
+        taken = [seconds(reader(text), text) for text in (repeated(ids, *shape) for shape in PROMPTS)]
         own = (rows * tokens * weights / part / 1e9 for (rows, tokens), part in zip(PROMPTS, taken, strict=True))
         return [name, *(f"{rate:.0f}" for rate in own)]
 
-    def with_target(ids):
-        target(ids, logits_to_keep=1)
+    def in_torch(_):
+        return functools.partial(target, logits_to_keep=1)
 
-    fused = fused_draft(draft)
-    rows = [
-        ["Billions of multiply-adds a second", *(f"{rows} x {tokens}" for rows, tokens in PROMPTS)],
-        rates("The target, in PyTorch", target, with_target, kernels=False),
-        rates("The target", target, with_target, kernels=True),
-        rates("The fused draft", draft, lambda ids: fused.text().read(ids, None), kernels=False),
-    ]
+    def as_in_a_call(text):
+        return in_torch(text) if torch_reads_faster(target, text.shape[1]) else target_batch(target, len(text)).run
+
+    rows = [["Billions of multiply-adds a second", *(f"{rows} x {tokens}" for rows, tokens in PROMPTS)]]
+    rows.append(rates("The target, in PyTorch", target, in_torch))
+    with fast_kernels([target]):
+        rows.append(rates("The target", target, as_in_a_call))
+    rows.append(rates("The int8 draft", draft, lambda text: draft_batch(draft, text).run))
     print(markdown(rows))
     inputs, weight = (torch.ones(lines, 2048, dtype=target.dtype) for lines in (512, 8192))
     taken = median(seconds(torch.nn.functional.linear, inputs, weight) for _ in range(REPEATS))

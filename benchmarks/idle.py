@@ -1,4 +1,4 @@
-"""A worker that does nothing, to time a fused layer without its products and attention."""
+"""A worker that does nothing, to time the cpu runner's layers without their products and attention."""
 
 import functools
 

@@ -9,11 +9,11 @@ import statistics
 
 import torch
 import transformers as tf
-from hf_specsample.self_draft import obstacles
-from hf_specsample.self_draft.layers import layers_of
-from hf_specsample.self_draft.rounding import rounded_model
 
 import hf_specsample
+from hf_specsample.drafters import copy_obstacles
+from hf_specsample.runners.cpu.projections import projections_of
+from hf_specsample.runners.cpu.rounding import rounded_model
 from hf_specsample.tools.bench import workload
 from hf_specsample.tools.bench.builtin import EXAMPLES
 from hf_specsample.tools.bench.modes import OFF, Mode
@@ -55,10 +55,10 @@ def inputs_of(target, prompt, tokens):
 
 
 def report_copy(target):
-    layers = layers_of(target)
-    if reason := obstacles.in_model(target, layers) or obstacles.in_placement(target, layers):
+    layers = projections_of(target)
+    if reason := copy_obstacles.in_model(target, layers) or copy_obstacles.in_placement(target, layers):
         raise SystemExit(reason)
-    taken, size = seconds(rounded_model, target, layers), obstacles.size_of(layers)
+    taken, size = seconds(rounded_model, target, bits=4), copy_obstacles.size_of(layers)
     share = size / (2 * target.num_parameters())
     print(f"The copy: {size / 1e6:.0f} MB, {share:.3f} of the weights at 16 bits, made in {taken:.1f} s", flush=True)
 

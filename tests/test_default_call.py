@@ -1,4 +1,4 @@
-"""The README's call, all at once: bfloat16, a tuned length, fused layers, an int8 draft and a model used before."""
+"""The README's call, all at once: bfloat16, a tuned length, the cpu runner, an int8 draft and a model used before."""
 
 import copy
 
@@ -44,9 +44,10 @@ def logits_of(output):
 
 
 def assert_one_text(drafted, undrafted, tokens_per_round=1.5):
-    """Only the fused layers give the same bits at every width of a pass."""
+    """Only the kernels give the same bits at every width of a pass."""
     stats = drafted.speculative_stats
     assert stats.fallback is None and stats.tokens_per_round > tokens_per_round
+    assert stats.runner == undrafted.speculative_stats.runner == "cpu"
     assert 0 < stats.accepted < stats.drafted
     assert torch.equal(drafted.sequences, undrafted.sequences)
     assert torch.equal(logits_of(drafted), logits_of(undrafted))

@@ -22,7 +22,8 @@ def attentions(monkeypatch):
 
 @pytest.fixture
 def fused_passes(monkeypatch):
-    return _spy(monkeypatch, stack.Stack, "prepare")
+    """The arguments of each call of the kernels for whole layers."""
+    return _spy(monkeypatch, stack.Stack, "run")
 
 
 @pytest.fixture(autouse=True)

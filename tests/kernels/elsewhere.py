@@ -6,6 +6,7 @@ import sys
 import torch
 
 from hf_specsample.kernels.workers import emitter
+from hf_specsample.sampling.distance import distance
 
 
 def emulate_pairs():
@@ -26,8 +27,8 @@ def emulate_pairs():
 def main(cpu):
     if cpu == "pairs":
         emulate_pairs()  # before the workers read the constant
+    from ..runners.cpu.reading import logits_of
     from .samples import checked_attention, checked_four_bits, checked_product, llama, noise, operands
-    from .test_fused_layer import distance, logits_of
 
     torch.set_num_threads(2)
     for rows in range(1, 14):

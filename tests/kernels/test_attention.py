@@ -1,23 +1,11 @@
 import pytest
 import torch
-import transformers as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_specsample.kernels import attention
-from hf_specsample.runners import compat
-from hf_specsample.runners.cpu.swap import fast_kernels
 
-from .. import toys
-from ..oracle import SAMPLED, assert_same
-from .samples import DTYPES, SIZES, checked_attention, noise
-
-OTHER_FAMILIES = {
-    "gpt2": {},
-    "olmo2": {},
-    "gemma3_text": dict(head_dim=48, sliding_window=5, layer_types=["sliding_attention", "full_attention"]),
-    "phi3": {},
-}
+from .samples import DTYPES, checked_attention, noise
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -63,45 +51,3 @@ def test_padding_and_empty_slots_are_not_read_and_a_nan_that_is_seen_comes_throu
     keys[1, :, 20] = torch.nan
     output = attention.attend(queries, keys, values, mask, False, 0.3)
     assert output[0].isfinite().all() and output[1].isnan().all() and not output[2].any()
-
-
-@pytest.mark.parametrize("kind", OTHER_FAMILIES)
-def test_any_family_on_the_attention_interface_takes_it(kind, attentions):
-    target, draft = toys.pair(kind, noise=0.01, **SIZES | OTHER_FAMILIES[kind])
-    config = target.config.to_dict()
-    assert_same(target, draft, seeds=[0], **toys.prompts(3, 9), **SAMPLED)
-    assert {queries.shape[2] for queries, *_ in attentions} >= {1, 5, 9}
-    assert target.config.to_dict() == config and compat.sdpa_function() is compat.STOCK_SDPA
-
-
-@torch.no_grad()
-def test_an_encoder_and_cross_attention_take_it(attentions):
-    sizes = dict(d_model=256, encoder_ffn_dim=256, decoder_ffn_dim=256, encoder_layers=1, decoder_layers=1)
-    config = tf.BartConfig(vocab_size=96, encoder_attention_heads=4, decoder_attention_heads=4, init_std=0.06, **sizes)
-    model = toys.seeded(lambda: tf.BartForConditionalGeneration(config))
-    inputs = toys.prompts(3, 9) | dict(decoder_input_ids=toys.prompts(4, 4)["input_ids"])
-    expected = model(**inputs).logits
-    with fast_kernels([model]):
-        torch.testing.assert_close(model(**inputs).logits, expected, atol=1e-4, rtol=1e-4)
-    assert len(attentions) == 3
-
-
-@torch.no_grad()
-def test_what_it_does_not_compute_is_left_to_transformers(attentions, monkeypatch):
-    model, ids = toys.causal_lm("olmo2", **SIZES, attention_dropout=0.5), toys.prompts()["input_ids"]
-    theirs = []
-
-    def own_function(*args, **kwargs):
-        theirs.append(args)
-        return compat.STOCK_SDPA(*args, **kwargs)
-
-    with fast_kernels([model]):
-        model(ids, attention_mask=torch.zeros(1, 1, 7, 7))
-        model(ids, position_bias=torch.ones(1, 4, 7, 7))
-        model.train()(ids)
-        model.eval().set_attn_implementation("eager")
-        assert model(ids, output_attentions=True).attentions
-        model.set_attn_implementation("sdpa")
-        monkeypatch.setitem(tf.AttentionInterface._global_mapping, "sdpa", own_function)
-        model(ids)
-    assert len(theirs) == 2 and not attentions

@@ -1,4 +1,3 @@
-import functools
 import importlib.util
 import os
 import sys
@@ -6,20 +5,9 @@ import sys
 import numpy as np
 import pytest
 import torch
-from hf_specsample.kernels.draft import fused_draft
 
 from hf_specsample.kernels import faults, linear, threads
 from hf_specsample.kernels.workers import compiling, jobs
-
-from .. import toys
-from ..oracle import SAMPLED, assert_same, plain, speculative
-from .samples import llama
-
-
-@pytest.fixture
-def pair(monkeypatch):
-    monkeypatch.setattr("hf_specsample.kernels.draft.SMALLEST", 0)
-    return llama(), llama()
 
 
 @pytest.fixture
@@ -41,45 +29,6 @@ def worker_from(tmp_path, monkeypatch):
     return compile_afresh
 
 
-def our_warnings(recwarn):
-    return [str(warning.message) for warning in recwarn if str(warning.message).startswith("hf_specsample")]
-
-
-def test_without_numba_everything_works_with_one_hint_until_it_is_installed(pair, monkeypatch, recwarn, survived):
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "numba", None)
-        assert_same(*pair, **toys.prompts(), **SAMPLED)
-    (warning,) = our_warnings(recwarn)
-    assert "`cpu` extra" in warning and survived
-    assert fused_draft(pair[1]) is not None
-
-
-def test_a_failed_compilation_costs_speed_and_is_tried_again(pair, monkeypatch, recwarn, survived, fused_passes):
-    def fail(*_):
-        raise OSError("no space left")
-
-    with monkeypatch.context() as patch:
-        patch.setattr(linear, "dots_worker", fail)
-        assert_same(*pair, **toys.prompts(), **SAMPLED)
-    (warning,) = our_warnings(recwarn)
-    assert "no space left" in warning and survived[0].exc_info and not fused_passes
-    assert_same(*pair, **toys.prompts(), **SAMPLED)
-    assert fused_passes
-
-
-def test_an_interrupted_compilation_leaves_nothing_behind(pair, monkeypatch, fused_passes):
-    def interrupt(*_):
-        with faults.loading():
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(linear, "dots_worker", interrupt)
-        speculative(*pair, **toys.prompts())
-    assert not any("forward" in vars(module) for module in pair[0].modules())
-    assert_same(*pair, **toys.prompts(), **SAMPLED)
-    assert fused_passes
-
-
 @pytest.mark.parametrize("suffix", ["nbi", "nbc"])
 def test_a_damaged_cache_is_rebuilt(suffix, worker_from, tmp_path, survived):
     assert [worker_from().cache_hits for _ in range(2)] == [0, 1]
@@ -96,24 +45,16 @@ def test_what_the_compiler_refuses_is_not_compiled_again(worker_from, survived):
     assert len(survived) == 1
 
 
-def test_an_odd_default_dtype_and_device(pair, fused_passes):
-    inputs = toys.prompts()
-    expected = plain(pair[0], **inputs)
-    torch.set_default_dtype(torch.float64)
-    try:
-        assert torch.equal(speculative(*pair, **inputs), expected) and fused_passes
-        with torch.device("meta"):
-            logits = fused_draft(pair[0]).text().read(expected, None)
-    finally:
-        torch.set_default_dtype(torch.float32)
-    assert logits.is_cpu and logits.isfinite().all()
-
-
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_child_that_is_forked_during_a_compilation_does_not_wait_for_its_lock(survived):
+    def load():
+        with faults.loading():
+            return True
+
+    assert faults.attempt(load)
     with faults.loading():
         if not (child := os.fork()):
-            os._exit(faults.attempt(functools.partial(faults.kernel_module, "paths")) is not None)
+            os._exit(faults.attempt(load) is not None)
     assert os.waitpid(child, 0)[1] == 0
 
 

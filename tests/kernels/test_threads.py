@@ -12,8 +12,8 @@ import torch
 from hf_specsample.kernels import threads
 from hf_specsample.kernels.workers import jobs
 
+from ..runners.cpu.reading import logits_of
 from .samples import llama
-from .test_fused_layer import logits_of
 
 
 def test_without_openmp_a_team_gives_the_same_bits(monkeypatch):

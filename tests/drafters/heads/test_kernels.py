@@ -5,9 +5,10 @@ import weakref
 
 import pytest
 import torch
-from hf_specsample.drafters.heads.rounded import rounded_head
-from hf_specsample.kernels.fused_layer import FusedLayer
-from hf_specsample.kernels.int8_eagle3 import Int8Eagle3
+
+import hf_specsample
+from hf_specsample.kernels.stack import Stack
+from hf_specsample.memory import memory_of
 
 from ...oracle import plain
 from ...toys import WIDE, prompts
@@ -42,33 +43,36 @@ DEEP |= dict(sliding_window=6, use_sliding_window=True)
 )
 def test_the_int8_copy_guesses_as_the_head_does_and_the_target_stays_fused(monkeypatch, dtype, lengths, settings):
     pair, inputs = toys.Pair(toys.llama(**SIZES).to(dtype), toys.eagle3(**settings).to(dtype)), prompts(*lengths)
-    text, products, fused = plain(pair.target, **inputs, max_new_tokens=5), [], []
-    product, layer = Int8Eagle3.__call__, FusedLayer.__call__
-    monkeypatch.setattr(Int8Eagle3, "__call__", lambda *args: products.append(1) or product(*args))
-    monkeypatch.setattr(FusedLayer, "__call__", lambda *args: fused.append(layer(*args)) or fused[-1])
+    text, weights, run_layers = plain(pair.target, **inputs, max_new_tokens=5), set(), Stack.run
+
+    def recording(stack, *args, **kwargs):
+        weights.add(stack.layers[0].matrices[0].weight.dtype)
+        return run_layers(stack, *args, **kwargs)
+
+    monkeypatch.setattr(Stack, "run", recording)
     expected = guesses(pair, inputs, text, fast=False)
-    assert not products
+    assert not weights and not memory_of(pair.head).copies
     assert_near(guesses(pair, inputs, text, fast=True), expected)
-    assert products
-    assert all(states is not None for states in fused[-toys.LAYERS :]) and fused
+    assert weights == {torch.int8, dtype} and hf_specsample.last_stats(pair.target).runner == "cpu"
 
     with torch.no_grad():
         pair.head.lm_head.weight.neg_()  # as further training would change it
     assert_near(guesses(pair, inputs, text, fast=True), -expected)
+    codes = weakref.ref(memory_of(pair.head).copies[8].matrices[0].weight)
     head, pair.head = weakref.ref(pair.head), None
-    products.clear()
     gc.collect()
-    assert head() is None
+    assert head() is None and codes() is None
 
 
-@torch.no_grad()
-def test_a_head_with_a_partial_rotation_runs_without_an_int8_copy():
-    assert rounded_head(toys.eagle3(layer=SIZES)) is not None
-    pair = toys.Pair(toys.llama(**SIZES), toys.eagle3(layer=SIZES | dict(partial_rotary_factor=0.5)))
-    assert rounded_head(pair.head) is None
-    inputs = prompts(70)
+@pytest.mark.parametrize("share", [1.0, 0.5])
+def test_only_a_head_that_rotates_all_of_its_keys_gets_an_int8_copy(share):
+    pair, inputs = (
+        toys.Pair(toys.llama(**SIZES), toys.eagle3(layer=SIZES | dict(partial_rotary_factor=share))),
+        prompts(70),
+    )
     text = plain(pair.target, **inputs, max_new_tokens=5)
     assert_near(*(guesses(pair, inputs, text, fast) for fast in (True, False)))
+    assert (8 in memory_of(pair.head).copies) == (share == 1)
 
 
 @pytest.mark.parametrize("kind", ["mtp", "gemma4", "dflash"])

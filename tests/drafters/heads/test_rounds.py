@@ -7,7 +7,11 @@ import torch
 import transformers as tf
 
 import hf_specsample
-from hf_specsample.drafters.heads import eagle3, mtp
+from hf_specsample.drafters.heads import dflash, eagle3, mtp
+from hf_specsample.drafters.heads.base import CARRIED
+from hf_specsample.runners import modules
+from hf_specsample.runners.batch import Batch
+from hf_specsample.runners.store import KVStore
 
 from ... import families
 from ...clocks import priced
@@ -41,12 +45,48 @@ def next_turn(inputs, output):
 
 @every_kind
 def test_a_padded_batch_over_two_turns(kind, monkeypatch):
-    for module in (eagle3, mtp):
-        monkeypatch.setattr(module, "COLUMNS_AT_ONCE", 5)
+    monkeypatch.setattr(mtp, "COLUMNS_AT_ONCE", 5)
+    if kind.startswith("eagle3"):  # its runner cuts up its backlog
+        monkeypatch.setattr(modules, "_COLUMNS_AT_ONCE", 5)
     pair, inputs = toys.pair(kind), prompts(9, 5)
     first, guesses = watched(pair, inputs, prefill_chunk_size=4 if kind == "eagle3" else None)
     _, later = watched(pair, next_turn(inputs, first), **{CACHE: first[CACHE]})
     assert_fresh(pair, [guesses[0], guesses[-1], later[1], later[-1]], padding=(0, 4))
+
+
+def two_turns(pair, inputs):
+    first, guesses = watched(pair, inputs)
+    return [logits for *_, logits in guesses + watched(pair, next_turn(inputs, first), **{CACHE: first[CACHE]})[1]]
+
+
+@pytest.mark.parametrize("lengths", [(9,), (9, 5)], ids=["one", "padded"])
+@pytest.mark.parametrize("kind", [kind for kind in toys.PAIRS if kind.startswith("mtp")])
+def test_mtp_layers_guess_the_same_over_their_own_cache_as_over_the_store(kind, lengths, monkeypatch):
+    pair, passes, run_layer = toys.pair(kind), [], mtp._OwnCacheRunner.run
+    monkeypatch.setattr(mtp._OwnCacheRunner, "run", lambda *args: passes.append(None) or run_layer(*args))
+    monkeypatch.setattr(mtp, "takes_masks", lambda _: True)
+    expected = two_turns(pair, prompts(*lengths))
+    assert not passes
+    monkeypatch.setattr(mtp, "takes_masks", lambda _: False)
+    torch.testing.assert_close(two_turns(pair, prompts(*lengths)), expected, **CLOSE)
+    assert passes
+
+
+@pytest.mark.parametrize("piece", [1, 5, 23])
+def test_dflash_guesses_the_same_after_a_backlog_of_several_pieces(piece, monkeypatch):
+    pair, inputs = toys.pair("dflash"), prompts(24, 9)
+    expected = two_turns(pair, inputs)
+    monkeypatch.setattr(dflash, "COLUMNS_AT_ONCE", piece)
+    torch.testing.assert_close(two_turns(pair, inputs), expected, **CLOSE)
+
+
+def test_dflash_reads_a_prompt_that_is_longer_than_a_pass_of_its_runner(monkeypatch):
+    length = modules._COLUMNS_AT_ONCE + 30
+    pair = toys.Pair(toys.llama(max_position_embeddings=2 * length), toys.dflash())
+    in_pieces = watched(pair, prompts(length))[1]
+    monkeypatch.setattr(dflash, "COLUMNS_AT_ONCE", 2 * length)
+    monkeypatch.setattr(modules, "_COLUMNS_AT_ONCE", 2 * length)
+    torch.testing.assert_close(in_pieces, watched(pair, prompts(length))[1], **CLOSE)
 
 
 @pytest.mark.parametrize("kind", ["eagle3", "mtp-deep", "gemma4", "dflash"])
@@ -151,21 +191,20 @@ def test_an_adapted_target():
 def test_hooks_on_borrowed_layers_do_not_see_the_heads_passes():
     pair, seen = toys.Pair(toys.llama(), toys.dflash()), []
     with pair.target.lm_head.register_forward_hook(lambda *_: seen.append(1)):
-        run(pair, **prompts(7), max_new_tokens=8)  # with the self-check's passes
+        run(pair, dict(trust_hooks=True), **prompts(7), max_new_tokens=8)  # with the self-check's passes
         seen.clear()
-        run(pair, **prompts(7), max_new_tokens=8)
+        run(pair, dict(trust_hooks=True), **prompts(7), max_new_tokens=8)
     assert len(seen) == hf_specsample.last_stats(pair.target).rounds
 
 
 @pytest.mark.parametrize("kind", ["eagle3", "eagle3-deep"])
-def test_an_eagle3_step_on_a_static_cache(kind):
-    pair, slots = toys.pair(kind), 16
-    steps = eagle3.Eagle3Steps(pair.head, pair.target)
+@torch.no_grad()
+def test_eagle3_steps_over_a_store_are_one_pass_over_a_growing_cache(kind):
+    pair = toys.pair(kind)
+    network = eagle3.Eagle3Network(pair.head, pair.target)
     ids, states = prompts(9)["input_ids"], torch.randn(1, 9, 32, generator=torch.Generator().manual_seed(0))
-    cache = tf.Cache([tf.StaticLayer(slots) for _ in pair.head.layers])
-    mask = torch.full((1, 1, slots, slots), -torch.inf).triu(1)
-    positions = torch.arange(9)[None]
-    with torch.no_grad():
-        for part in (slice(0, 7), slice(7, 8), slice(8, 9)):
-            actual = steps.step(ids[:, part], states[:, part], positions[:, part], mask[:, :, part], cache)
-        torch.testing.assert_close(actual, steps.step(ids, states, positions, None, tf.DynamicCache()), **CLOSE)
+    batch = Batch(modules.ModulesRunner(network, KVStore((), 1), ids.device))
+    for end in (7, 8, 9):
+        actual = batch.run(ids[:, :end], states=states[:, batch.length : end])
+    normed, carried = pair.head(network.embeddings(ids), states, torch.arange(9)[None], None, tf.DynamicCache())
+    torch.testing.assert_close((actual.logits, actual.states[CARRIED]), (network.logits(normed), carried), **CLOSE)

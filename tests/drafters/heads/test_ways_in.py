@@ -210,7 +210,7 @@ def test_mtp_without_its_weights_is_refused(tmp_path):
 )
 def test_a_class_that_transformers_lacks_names_the_release(tmp_path, monkeypatch, kind, missing):
     _, name = saved(kind, tmp_path)
-    monkeypatch.setattr(compat.tf, missing, None)
+    monkeypatch.setattr(compat.heads.tf, missing, None)
     with pytest.raises(ImportError, match=rf"{missing}.*transformers>=5\.17"):
         hf_specsample.enable(toys.pair(kind).target, name)
 

@@ -1,22 +1,26 @@
 import pytest
-from hf_specsample.self_draft import drafter
 
+from hf_specsample.drafters.own_copy import SelfDrafter
 from hf_specsample.kernels import int4
-
-
-def _spy(monkeypatch, owner, name):
-    calls, function = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args: calls.append(None) or function(*args))
-    return calls
 
 
 @pytest.fixture
 def roundings(monkeypatch):
     """An entry for each matrix that has been rounded."""
-    return _spy(monkeypatch, int4, "round_into")
+    calls, round_into = [], int4.round_into
+    monkeypatch.setattr(int4, "round_into", lambda *args: calls.append(None) or round_into(*args))
+    return calls
 
 
 @pytest.fixture
 def module_rounds(monkeypatch):
-    """An entry for each round that did not take the fused step."""
-    return _spy(monkeypatch, drafter, "module_steps")
+    """The runner's name for each round that the copy did not draft on the cpu runner."""
+    names, choose = [], SelfDrafter._runner
+
+    def recording(*args):
+        if (runner := choose(*args)).name != "cpu":
+            names.append(runner.name)
+        return runner
+
+    monkeypatch.setattr(SelfDrafter, "_runner", recording)
+    return names

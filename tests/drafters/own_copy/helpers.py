@@ -19,4 +19,4 @@ def assert_drafts(target, config=SELF, **kwargs):
 
 
 def copy_of(model):
-    return memory_of(model).self_draft.get("copy")
+    return memory_of(model).copies.get(4)

@@ -10,14 +10,15 @@ import weakref
 import pytest
 import torch
 import transformers as tf
-from hf_specsample.self_draft import obstacles, rounding
-from hf_specsample.self_draft.layers import layers_of
 
 import hf_specsample
 from benchmarks import self_draft as benchmark
 from hf_specsample import load_pair
+from hf_specsample.drafters import copy_obstacles
 from hf_specsample.kernels import int4
 from hf_specsample.plugin.loading.budget import Footprint
+from hf_specsample.runners.cpu import rounding
+from hf_specsample.runners.cpu.projections import projections_of
 from hf_specsample.tools.cli.main import main
 
 from ... import families, toys
@@ -71,7 +72,7 @@ def test_making_it_leaves_the_model_and_the_random_numbers_alone():
     before = {name: tensor.clone() for name, tensor in (*target.named_parameters(), *target.named_buffers())}
     state = torch.get_rng_state()
     with torch.no_grad():
-        rounding.rounded_model(target, layers_of(target))
+        rounding.rounded_model(target, bits=4)
     after = dict(target.named_parameters()) | dict(target.named_buffers())
     assert all(torch.equal(after[name], tensor) for name, tensor in before.items())
     assert torch.equal(torch.get_rng_state(), state)
@@ -130,11 +131,11 @@ def test_it_is_freed_with_the_model_and_by_disable(kind):
     gc.collect()  # the first use of a library leaves cycles that hold its caller's frames
     gc.disable()
     try:
-        made = weakref.ref(copy_of(target))
+        made = weakref.ref(copy_of(target).matrices[0].weight)
         hf_specsample.disable(target)
         assert made() is None
         call(target)
-        made, weight = weakref.ref(copy_of(target)), weakref.ref(target.lm_head.weight)
+        made, weight = weakref.ref(copy_of(target).matrices[0].weight), weakref.ref(target.lm_head.weight)
         del target
         assert made() is None and weight() is None
     finally:
@@ -142,8 +143,8 @@ def test_it_is_freed_with_the_model_and_by_disable(kind):
 
 
 def test_an_encoder_is_left_out():
-    assert not [layer.path for layer in layers_of(families.whisper()) if "model.encoder" in layer.path]
-    assert not [layer.path for layer in layers_of(families.llava()[0]) if "vision" in layer.path]
+    assert not [layer.path for layer in projections_of(families.whisper()) if "model.encoder" in layer.path]
+    assert not [layer.path for layer in projections_of(families.llava()[0]) if "vision" in layer.path]
 
 
 def assert_uses_lookup(target, reason, config=SELF, **kwargs):
@@ -174,11 +175,11 @@ def test_without_numba(monkeypatch):
 
 def test_a_target_on_another_device():
     target = llama().to("meta")
-    assert "runs only on a CPU" in obstacles.in_placement(target, layers_of(target))
+    assert "runs only on a CPU" in copy_obstacles.in_placement(target, projections_of(target))
 
 
 def test_too_little_free_memory(monkeypatch):
-    monkeypatch.setattr(obstacles.psutil, "virtual_memory", lambda: types.SimpleNamespace(available=1000))
+    monkeypatch.setattr(copy_obstacles.psutil, "virtual_memory", lambda: types.SimpleNamespace(available=1000))
     assert_uses_lookup(llama(), "more than the memory that is free")
 
 
@@ -199,7 +200,7 @@ def saved(tmp_path_factory):
     )
     model.save_pretrained(folder)
     toys.tokenizer().save_pretrained(folder)
-    return folder, model, Footprint.of(model, 0).largest_layer, obstacles.size_of(layers_of(model))
+    return folder, model, Footprint.of(model, 0).largest_layer, copy_obstacles.size_of(projections_of(model))
 
 
 @pytest.mark.parametrize("layers", [1, 3])

@@ -7,13 +7,12 @@ import peft
 import pytest
 import torch
 import transformers as tf
-from hf_specsample.self_draft.drafter import SelfDrafter
-from hf_specsample.self_draft.fused_steps import FusedSteps
-from hf_specsample.self_draft.layers import layers_of
-from hf_specsample.self_draft.rounded import RoundedModel
-from hf_specsample.self_draft.rounding import rounded_model
 
 import hf_specsample
+from hf_specsample.drafters import own_copy
+from hf_specsample.engine.sampler import Sampler
+from hf_specsample.runners.cpu.rounded import RoundedModel
+from hf_specsample.runners.cpu.rounding import rounded_model
 from hf_specsample.sampling.distance import distance
 
 from ... import families, toys
@@ -25,13 +24,13 @@ from .helpers import SELF, SMALL, assert_drafts, llama
 
 def drafted_logits(target, **kwargs):
     """Of every step of a call, [steps, batch, vocab]."""
-    seen = []
+    seen, draw = [], Sampler.draw
 
-    def add_column(self, step, draft):
-        seen.append(step(draft.ids))
-        self._draw(draft, torch.eye(seen[-1].shape[1])[[5] * len(draft.ids)])  # the same tokens whatever the logits
+    def recording(self, draft, logits):
+        seen.append(logits.clone())
+        draw(self, draft, torch.eye(logits.shape[1])[[5] * len(logits)])  # the same tokens whatever the logits
 
-    with mock.patch.object(SelfDrafter, "_add_column", add_column):
+    with mock.patch.object(Sampler, "draw", recording):
         speculative(target, None, config=SELF, max_new_tokens=6, **GREEDY, **kwargs)
     return torch.stack(seen)
 
@@ -41,7 +40,7 @@ def test_the_fused_step_agrees_with_the_modules(variant, module_rounds):
     target, prompts = samples.llama(variant), toys.prompts(9, 3)
     fused = drafted_logits(target, **prompts)
     assert not module_rounds
-    with mock.patch.object(FusedSteps, "open", return_value=None):
+    with mock.patch.object(own_copy, "in_architecture", return_value="not in this test"):
         through_modules = drafted_logits(target, **prompts)
     assert module_rounds and distance(fused, through_modules) < 0.02  # inputs near a tie round to other bytes
 
@@ -65,7 +64,7 @@ def test_other_decoders(kind):
 
 def test_the_largest_logits_come_from_the_output_layers_own_weight():
     target, (states,) = llama(vocab_size=500), samples.noise((3, 1, 128))
-    model, expected = rounded_model(target, layers_of(target)), target.lm_head(states).topk(4)
+    model, expected = rounded_model(target, bits=4), target.lm_head(states).topk(4)
     rough = model.view.lm_head(states).topk(4)
     with model.with_tables():
         actual = model.view.lm_head(states).topk(4)
@@ -98,13 +97,30 @@ def test_a_static_cache():
     assert_drafts(llama(), **toys.prompts(4, 7), **GREEDY, cache_implementation="static")
 
 
-def test_eager_attention_and_compiled_layers(module_rounds):
+def test_with_eager_attention_the_copy_stays_on_the_cpu_runner(module_rounds):
     target = llama()
     target.set_attn_implementation("eager")
-    target.model.layers[1] = torch.compile(target.model.layers[1], backend="eager")
-    with torch.compiler.set_stance("force_eager"):  # the wrapper is what matters, and compiling is slow
-        assert_drafts(target, **toys.prompts(), **GREEDY)
+    assert_drafts(target, **toys.prompts(), **GREEDY)
     assert not module_rounds
+
+
+def test_compiled_layers_do_not_run_for_the_copy():
+    target, passes = llama(), []
+    target.model.layers[1] = torch.compile(target.model.layers[1], backend="eager")
+    compiled, original = target.model.layers[1], type(target.model.layers[0]).forward
+
+    def counting(layer, *args, **kwargs):
+        passes.extend([None] * (layer is compiled._orig_mod))
+        return original(layer, *args, **kwargs)
+
+    with (
+        torch.compiler.set_stance("force_eager"),  # the wrapper is what matters, and compiling is slow
+        mock.patch.object(type(target.model.layers[0]), "forward", counting),
+    ):
+        assert_drafts(target, **toys.prompts(), **GREEDY)
+        passes.clear()
+        speculative(target, None, config=SELF, **toys.prompts())
+    assert len(passes) == hf_specsample.last_stats(target).rounds
 
 
 def test_a_draft_stops_at_the_end_of_the_reply():
@@ -164,11 +180,13 @@ def test_adapters_are_part_of_the_draft(config, is_fused, module_rounds):
 
 def test_the_users_hooks_see_only_the_targets_passes():
     target, passes = llama(), []
-    speculative(target, None, config=SELF, **toys.prompts())
     for module in (target, target.model.layers[0].mlp, target.lm_head):
         module.register_forward_hook(lambda *_: passes.append(None))
-    speculative(target, None, config=SELF, **toys.prompts())
-    assert len(passes) == 3 * hf_specsample.last_stats(target).rounds
+    for _ in range(2):  # the first call has the self-check's passes too
+        passes.clear()
+        speculative(target, None, config=SELF | dict(trust_hooks=True), **toys.prompts())
+    stats = hf_specsample.last_stats(target)
+    assert stats.accepted and len(passes) == 3 * stats.rounds
 
 
 def test_threads_share_one_copy(roundings):
@@ -210,14 +228,14 @@ def test_an_interrupted_draft_leaves_nothing_in_the_cache(kind, settings, cache_
     target = toys.causal_lm(kind, **SMALL | settings)
     expected, actual = (empty_cache(cache_kind, target.config) for _ in range(2))
     speculative(target, None, config=SELF, **toys.prompts(), max_new_tokens=1, **{CACHE: expected})
-    add_column = SelfDrafter._add_column
+    draw = Sampler.draw
 
-    def interrupted(self, step, draft):
-        add_column(self, step, draft)
+    def interrupted(self, draft, logits):
+        draw(self, draft, logits)
         if draft.length == 3:
             raise KeyboardInterrupt
 
-    with mock.patch.object(SelfDrafter, "_add_column", interrupted), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(Sampler, "draw", interrupted), pytest.raises(KeyboardInterrupt):
         speculative(target, None, config=SELF, **toys.prompts(), **{CACHE: actual})
     assert actual.get_seq_length() == expected.get_seq_length()
     assert all(torch.equal(*pair) for pair in zip(states_in(actual), states_in(expected), strict=True))

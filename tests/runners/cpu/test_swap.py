@@ -6,11 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from hf_specsample.kernels import linear, swap
+from hf_specsample.kernels import linear
+from hf_specsample.runners.cpu import swap
 
-from .. import toys
-from ..oracle import COUPLED, SAMPLED, assert_same
-from .samples import llama
+from ... import toys
+from ...kernels.samples import llama
+from ...oracle import COUPLED, SAMPLED, assert_same
 
 WIDE = dict(hidden_size=256, intermediate_size=300, initializer_range=0.08)
 
@@ -89,7 +90,7 @@ def test_own_state_and_signatures_are_as_without_the_swaps():
     model = llama()
     before = [(dict(vars(module)), inspect.signature(module.forward)) for module in model.modules()]
     with swap.fast_kernels([model]):
-        assert "forward" in vars(model.model.layers[0])
+        assert "forward" in vars(model.model.layers[0].mlp.up_proj)
         assert [(swap.own_state(module), inspect.signature(module.forward)) for module in model.modules()] == before
     assert [vars(module) for module in model.modules()] == [state for state, _ in before]
 
