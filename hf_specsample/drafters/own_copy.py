@@ -51,11 +51,11 @@ class SelfDrafter(Drafter):
             with self._rounded.with_tables():
                 while not rows.end_in(draft) and draft.wants_more():
                     self._draw(draft, batch.run(draft.ids).logits[:, -1])
+            self.has_failed = False
         finally:
             batch.keep(target.length)
-            if draft.broken:
+            if draft.broken or self.has_failed:
                 batch.runner.store.scrub()
-        self.has_failed = False
 
     def _runner(self, target: Runner, room: int) -> Runner:
         view = self._rounded.view
