@@ -31,6 +31,13 @@ class Sample:
         return len(self.prompt) + len(self.answer)
 
 
+def cached_top(samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
+    """The samples' `top_tokens` and `top_log_probs`, end to end."""
+    tokens = torch.cat([sample.top_tokens for sample in samples if sample.top_tokens is not None])
+    values = torch.cat([sample.top_log_probs for sample in samples if sample.top_log_probs is not None])
+    return tokens.long(), values
+
+
 def batched(items: Sequence[Item], size: int) -> list[Sequence[Item]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 

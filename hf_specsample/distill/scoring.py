@@ -12,7 +12,7 @@ from ..runners import compat
 from ..runners.cpu.swap import fast_kernels
 from ..sampling.vocabulary import align, embeddable
 from .losses import Loss, bucketed, likeliest, log_probs
-from .samples import Sample
+from .samples import Sample, cached_top
 
 CHUNK = 256  # positions
 _ORDINARY_TOKEN = 3  # the lowest ids are often padding, whose logits may all be zero
@@ -115,8 +115,7 @@ class Scorer:
 
 
 def cached_reference(samples: Sequence[Sample]) -> Reference:
-    tokens = torch.cat([sample.top_tokens for sample in samples if sample.top_tokens is not None]).long()
-    values = torch.cat([sample.top_log_probs for sample in samples if sample.top_log_probs is not None])
+    tokens, values = cached_top(samples)
     return lambda chunk: (values[chunk], tokens[chunk])
 
 

@@ -84,7 +84,7 @@ def write(
     settings = settings | dict(speculative_config=dict(draft_length=0, lookup=False, seed=seed))
     with frozen(writer.model):
         shared, read = ({}, []) if encoder_decoder else _read_repeats_once(writer.model, ids, mask, settings, taps)
-        with tapping(writer.model, taps) as passes:
+        with tapping(compat.base_model(writer.model), taps) as passes:
             processors = tf.LogitsProcessorList([recorder])
             output = generate(
                 writer.model, input_ids=ids, attention_mask=mask, logits_processor=processors, **shared, **settings
@@ -109,7 +109,7 @@ def _read_repeats_once(
         return {}, []
     distinct = distinct[..., :-1].to(ids.device)
     settings = settings | dict(max_new_tokens=1, return_dict_in_generate=True)
-    with tapping(model, taps) as passes:
+    with tapping(compat.base_model(model), taps) as passes:
         output = generate(model, input_ids=distinct[:, 0], attention_mask=distinct[:, 1], **settings)
     if not caches.is_plain(cache := output.get(compat.CACHE_KEYWORD)):
         return {}, []

@@ -5,10 +5,10 @@ import pytest
 import safetensors.torch
 import torch
 
-from hf_specsample.distill import DraftTrainingArguments, state_cache, writing
+from hf_specsample.distill import DraftTrainingArguments, cache, writing
 from hf_specsample.distill.samples import Sample
 from hf_specsample.distill.scoring import Scorer
-from hf_specsample.distill.taps import read_states
+from hf_specsample.distill.taps import read_states, states_of
 from tests import toys
 from tests.distill.helpers import Killed, head_trainer, pair
 
@@ -56,7 +56,7 @@ def test_a_tuned_prompt_adds_no_states(tmp_path):
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
     target = toys.seeded(lambda: peft.get_peft_model(toys.causal_lm(), config))
     written = write(target, PROMPTS, tmp_path)
-    for sample, states in zip(written, state_cache.states_of(written, Scorer(target, None), TAPS), strict=True):
+    for sample, states in zip(written, states_of(written, Scorer(target, None), TAPS), strict=True):
         torch.testing.assert_close(states, plain_states(target, sample), atol=1e-4, rtol=1e-4)
 
 
@@ -96,7 +96,7 @@ def test_answers_are_not_kept_without_their_states(tmp_path, monkeypatch):
     def kill(*_):
         raise Killed
 
-    monkeypatch.setattr(state_cache.StateCache, "_save", kill)
+    monkeypatch.setattr(cache.AnswerCache, "_save_states", kill)
     with pytest.raises(Killed):
         samples_of(tmp_path, pair()[0])
     assert not list(tmp_path.rglob("*.safetensors"))

@@ -17,7 +17,7 @@ from ..arguments import HeadTrainingArguments
 from ..layers import merged_weight
 from ..samples import Sample
 from ..scoring import Scorer
-from ..state_cache import states_of
+from ..taps import states_of
 from .vocabulary import likeliest_ids
 
 _HEAD_SIZE = 128

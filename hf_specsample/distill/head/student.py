@@ -13,7 +13,7 @@ from ..arguments import HeadTrainingArguments
 from ..losses import LOSSES
 from ..samples import Sample
 from ..scoring import CHUNK, Scorer, compare
-from ..state_cache import states_of
+from ..taps import states_of
 from .unrolling import Unrolled
 from .vocabulary import reduced_reference
 

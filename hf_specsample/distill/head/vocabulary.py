@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..losses import log_probs
-from ..samples import Sample
-from ..scoring import Reference, cached_reference
+from ..samples import Sample, cached_top
+from ..scoring import Reference
 
 
 def likeliest_ids(samples: Sequence[Sample], vocab_size: int, count: int) -> Tensor:
@@ -17,8 +17,7 @@ def likeliest_ids(samples: Sequence[Sample], vocab_size: int, count: int) -> Ten
     """
     mass = torch.zeros(vocab_size, dtype=torch.float64)
     for sample in samples:
-        values, tokens = cached_reference([sample])(slice(None))
-        assert tokens is not None
+        tokens, values = cached_top([sample])
         mass.index_add_(0, tokens.flatten(), values[:, :-1].flatten().double().exp())
     return mass.argsort(descending=True, stable=True)[:count].sort().values
 
@@ -28,9 +27,7 @@ def reduced_reference(samples: Sequence[Sample], places: Tensor, ids: Tensor) ->
 
     Tokens are indices into `ids`. Any other has the index after the last, and no probability.
     """
-    values, tokens = cached_reference(samples)(slice(None))
-    assert tokens is not None
-    values, tokens = values.to(ids.device), tokens.to(ids.device)
+    tokens, values = (part.to(ids.device) for part in cached_top(samples))
     indices = torch.searchsorted(ids, tokens)
     is_other = ids[indices.clamp(max=len(ids) - 1)] != tokens
     indices = indices.masked_fill(is_other, len(ids))
