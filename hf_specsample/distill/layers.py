@@ -41,18 +41,26 @@ def copy_layers(model: Any, count: int | None = None) -> tf.PreTrainedModel:
     return result
 
 
-def _plain(module: Any) -> Any:
-    return module.get_base_layer() if hasattr(type(module), "get_base_layer") else module
-
-
 def merged_weight(module: Any, name: str = "weight") -> Tensor:
     """In float32 on the CPU, with the module's adapters. It may be the module's own tensor."""
-    plain = _plain(module)
+    if compat.adapted_layer(module) is not None and not (module.merged or module.disable_adapters):
+        return getattr(_merged_copy(module), name).detach().cpu()
+    with align_module_device(plain := _plain(module)):
+        return getattr(plain, name).detach().to("cpu", torch.float32)
+
+
+def _merged_copy(layer: Any) -> Any:
+    """PEFT merges in place, and the user's model must stay as it is."""
+    offloaded = list(filter(compat.has_offloaded_weights, layer.modules()))
+    # A store holds the whole model's weights, so the copy shares it.
+    shared = {id(store): store for store in map(compat.weight_store, offloaded)}
     with contextlib.ExitStack() as loaded:
-        for part in [module] if plain is module else module.modules():
+        for part in offloaded:
             loaded.enter_context(align_module_device(part))
-        weight = getattr(plain, name).detach().to("cpu", torch.float32)
-        if plain is not module and name == "weight" and not (module.merged or module.disable_adapters):
-            for adapter in set(module.active_adapters) & set(getattr(module, "scaling", ())):
-                weight = weight + module.get_delta_weight(adapter).to("cpu", torch.float32)
-        return weight
+        merged = copy.deepcopy(layer, shared).float()
+    merged.merge()
+    return merged.get_base_layer()
+
+
+def _plain(module: Any) -> Any:
+    return module if compat.adapted_layer(module) is None else module.get_base_layer()

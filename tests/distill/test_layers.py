@@ -40,9 +40,13 @@ def test_an_output_layer_of_its_own_is_not_tied_again():
     torch.testing.assert_close(logits(copy_layers(model)), logits(model))
 
 
-def test_adapters_are_merged_and_offloaded_weights_fetched(tmp_path):
-    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_adapters_are_merged_and_offloaded_weights_fetched(use_dora, tmp_path):
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, use_dora=use_dora)
     adapted = toys.seeded(lambda: peft.get_peft_model(toys.causal_lm(), config))
+    for name, weight in adapted.named_parameters():
+        if "magnitude" in name:
+            weight.data *= 1.5
     offloaded = accelerate.disk_offload(copy.deepcopy(adapted), tmp_path, torch.device("cpu"))
     for source in (adapted, offloaded):
         torch.testing.assert_close(logits(copy_layers(source)), logits(adapted), atol=1e-3, rtol=1e-3)
