@@ -12,17 +12,8 @@ from ..runners import compat
 from .losses import LOSSES
 
 ANSWERS = ("target", "given", "draft")
-_LEAST = dict(
-    top_k=0,
-    max_new_tokens=1,
-    max_prompt_length=1,
-    answers_per_prompt=1,
-    generation_batch_size=1,
-    per_device_train_batch_size=1,
-    gradient_accumulation_steps=1,
-)
-_LEAST_FOR_A_HEAD = dict(top_k=1, max_new_tokens=2, unroll_steps=1, draft_vocab_size=1)
-_OPTIONAL = ("answers_per_prompt",)
+_COUNTS = ("max_prompt_length", "generation_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")
+_MOST_ANSWERS = 16  # further ones mostly repeat the earlier
 _FIXED_TEMPLATE_KWARGS = {"conversation", "tokenize", "add_generation_prompt", "continue_final_message"}
 
 
@@ -79,7 +70,7 @@ class DraftTrainingArguments(tf.TrainingArguments):
         if self.eval_strategy == "no":
             self.metric_for_best_model = None
         # Without it, processes launched on a CPU would each train alone.
-        self.use_cpu: bool = self.use_cpu or not (_has_accelerator() or tf.utils.is_torch_xla_available())
+        self.use_cpu: bool = self.use_cpu or not (torch.accelerator.is_available() or tf.utils.is_torch_xla_available())
         super().__post_init__()
 
     @property
@@ -87,11 +78,23 @@ class DraftTrainingArguments(tf.TrainingArguments):
         """One device a process: `DataParallel` would hide the hidden states that the losses read."""
         return min(super().n_gpu, 1)
 
+    def answers_to_each(self, prompts: int) -> int:
+        """`answers_per_prompt`, or else as many as fit the budget even if every one is as long as it may be."""
+        fitting = self.ANSWER_BUDGET // (prompts * self.max_new_tokens) if self.answers == "target" else 1
+        return self.answers_per_prompt or min(max(fitting, 1), _MOST_ANSWERS)
+
+    def _require_counts(self, **lowest: int) -> None:
+        for name, least in lowest.items():
+            if not is_count(value := getattr(self, name)) or value < least:
+                raise ValueError(f"{name} must be an integer >= {least}, not {value!r}")
+
     def _check(self) -> None:
         for name, choices in (("loss", tuple(LOSSES)), ("answers", ANSWERS)):
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
-        _check_counts(self, _LEAST)
+        self._require_counts(top_k=0, max_new_tokens=1, **dict.fromkeys(_COUNTS, 1))
+        if self.answers_per_prompt is not None:
+            self._require_counts(answers_per_prompt=1)
         for name in ("temperature", "learning_rate"):
             if not isinstance(value := getattr(self, name), int | float) or not 0 <= value < math.inf:
                 raise ValueError(f"{name} must be a number >= 0, not {value!r}")
@@ -135,30 +138,17 @@ class HeadTrainingArguments(DraftTrainingArguments):
 
     def __post_init__(self) -> None:
         if self.bf16 is None:
-            on_cpu = self.use_cpu or not _has_accelerator()
+            on_cpu = self.use_cpu or not torch.accelerator.is_available()
             is_fast = compat.cpu_multiplies_bfloat16() if on_cpu else _gpu_multiplies_bfloat16()
             self.bf16 = is_fast and not self.fp16
         super().__post_init__()
 
     def _check(self) -> None:
         super()._check()
-        _check_counts(self, _LEAST_FOR_A_HEAD)
+        self._require_counts(top_k=1, max_new_tokens=2, unroll_steps=1, draft_vocab_size=1)
         if self.answers == "draft":
             raise ValueError("a head cannot write answers of its own: answers must be target or given")
 
 
-def _check_counts(args: DraftTrainingArguments, lowest: dict[str, int]) -> None:
-    for name, least in lowest.items():
-        if (value := getattr(args, name)) is None and name in _OPTIONAL:
-            continue
-        if not is_count(value) or value < least:
-            raise ValueError(f"{name} must be an integer >= {least}, not {value!r}")
-
-
 def _gpu_multiplies_bfloat16() -> bool:
     return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-
-
-def _has_accelerator() -> bool:
-    backends = (getattr(torch, name, None) for name in ("cuda", "mps", "xpu", "npu", "hpu", "mlu", "musa"))
-    return any(backend is not None and backend.is_available() for backend in backends)

@@ -12,7 +12,6 @@ from ..plugin.checkpoints.checkpoint import Checkpoint
 from ..prompts import Example
 from ..runners import compat
 from .arguments import DraftTrainingArguments
-from .budget import announcement
 from .card import model_card
 from .evaluation import mean
 from .folder import OutputFolder
@@ -77,7 +76,7 @@ class Job:
             trainer.answers_per_prompt = count
             self._say(trainer, f"Resuming with --answers-per-prompt {count}, as this run began.")
         elif trainer.answers_per_prompt > 1:
-            self._say(trainer, announcement(len(trainer.train_dataset), trainer.answers_per_prompt, self.args))
+            self._say(trainer, _announcement(len(trainer.train_dataset), trainer.answers_per_prompt, self.args))
 
     def _key(self, trainer: DraftTrainer, student: tuple[str, Any], answers_per_prompt: int) -> str:
         start, form = student
@@ -177,6 +176,15 @@ class DraftJob(Job):
         import peft
 
         return peft.get_peft_model(copy.deepcopy(before), self._lora())
+
+
+def _announcement(prompts: int, answers: int, args: DraftTrainingArguments) -> str:
+    how = f"samples {answers} answers" if args.temperature else f"gives 1 greedy and {answers - 1} sampled answers"
+    return (
+        f"With only {prompts} training prompts, the target {how} to each: at most "
+        f"{prompts * answers * args.max_new_tokens:,} tokens, of a budget of {args.ANSWER_BUDGET:,}. "
+        "Set --answers-per-prompt to change that."
+    )
 
 
 def narrowed(model: Any, dtype: torch.dtype) -> Any:

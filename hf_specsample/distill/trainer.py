@@ -14,7 +14,6 @@ from ..drafters.heads.eagle3_network import Eagle3Head
 from ..runners import compat
 from . import data
 from .arguments import DraftTrainingArguments, HeadTrainingArguments
-from .budget import answers_within_budget
 from .cache import AnswerCache
 from .card import head_card, model_card
 from .dates import StoppedClock
@@ -89,7 +88,7 @@ class DraftTrainer(tf.Trainer):
         self._cached_taps = self._draft.taps if self.head and args.cache_states else ()
         self._cache = AnswerCache(self._target, args, self.accelerator, self._cached_taps)
         self._head_samples: list[Sample] = []
-        self.answers_per_prompt = args.answers_per_prompt or answers_within_budget(len(training), args)
+        self.answers_per_prompt = args.answers_to_each(len(training))
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
         """As `Trainer.train`, but True resumes from the last whole checkpoint, or from the start if there is none."""
@@ -264,10 +263,8 @@ def _trainable(model: Any, peft_config: Any, args: DraftTrainingArguments) -> An
     if (peft_config is None or args.use_cpu) and not getattr(model, "is_quantized", False):
         model.float()
     if peft_config is not None:
-        try:
-            import peft
-        except ImportError:
-            raise ImportError("LoRA needs the `train` extra: pip install peft") from None
+        import peft
+
         tf.set_seed(args.seed)  # the adapter starts from random weights
         model = peft.get_peft_model(model, peft_config)
     if not any(weight.requires_grad for weight in model.parameters()):

@@ -7,7 +7,6 @@ import torch
 import transformers as tf
 
 from hf_specsample.distill import DraftTrainer, DraftTrainingArguments, HeadTrainingArguments, job
-from hf_specsample.distill.budget import answers_within_budget
 from hf_specsample.tools.cli.main import main
 from tests.distill import helpers
 
@@ -48,7 +47,7 @@ def weights(folder):
     ],
 )
 def test_the_budget(kind, prompts, settings, answers, tmp_path):
-    assert answers_within_budget(prompts, kind(output_dir=str(tmp_path), **settings)) == answers
+    assert kind(output_dir=str(tmp_path), answers_per_prompt=None, **settings).answers_to_each(prompts) == answers
 
 
 def test_few_prompts_get_more_answers_unless_told_otherwise(distill, capsys):
