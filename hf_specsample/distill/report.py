@@ -39,9 +39,9 @@ class Report:
         rows = [
             ["", "no draft", "before", "after"],
             ["overlap", "", f"{mean(self.before):.3f}", f"{mean(self.after):.3f}"],
-            *speed_rows(self.speeds),
+            *_speed_rows(self.speeds),
         ]
-        measured = scope(self.before, self.timed_prompts, self.draft_length)
+        measured = _scope(self.before, self.timed_prompts, self.draft_length)
         return "\n".join([markdown(rows), "", measured, self._on_overlap(), *self._on_speed()])
 
     def _on_overlap(self) -> str:
@@ -62,10 +62,27 @@ class Report:
         # Both drafts cost the same a step, so speed without longer rounds is the clock's noise.
         longer_rounds = self.speeds[2].tokens_per_round > self.speeds[1].tokens_per_round
         line += "" if longer_rounds and after / before >= _LEAST_SPEEDUP else " (no gain)"
-        return [f"{line}, {against_no_draft(self.speeds[0], self.speeds[2])}"]
+        return [f"{line}, {_against_no_draft(self.speeds[0], self.speeds[2])}"]
 
 
-def speed_rows(speeds: list[Speed]) -> list[list[str]]:
+@dataclass
+class HeadReport:
+    totals: list[Totals]
+    curve: list[tuple[int, float]]  # answer tokens trained on, and the overlap then
+    speeds: list[Speed]  # with no draft and with the head; empty if not timed
+    timed_prompts: int
+    draft_length: int
+
+    def __str__(self) -> str:
+        curve = [["tokens trained on", "overlap"], *([f"{tokens:,}", f"{value:.3f}"] for tokens, value in self.curve)]
+        rows = [["", "no draft", "head"], ["overlap", "", f"{mean(self.totals):.3f}"], *_speed_rows(self.speeds)]
+        lines = [markdown(curve), "", markdown(rows), "", _scope(self.totals, self.timed_prompts, self.draft_length)]
+        if self.speeds:
+            lines.append(f"Speed: {_against_no_draft(*self.speeds)}")
+        return "\n".join(lines)
+
+
+def _speed_rows(speeds: list[Speed]) -> list[list[str]]:
     if not speeds:
         return []
     return [
@@ -74,14 +91,14 @@ def speed_rows(speeds: list[Speed]) -> list[list[str]]:
     ]
 
 
-def scope(totals: list[Totals], timed_prompts: int, draft_length: int) -> str:
+def _scope(totals: list[Totals], timed_prompts: int, draft_length: int) -> str:
     text = f"Overlap is over {sum(total.tokens for total in totals)} tokens of {len(totals)} held-out prompts."
     if timed_prompts:
         text += f" The decoder ran on {timed_prompts} of them, drafting {draft_length} tokens a round."
     return text
 
 
-def against_no_draft(plain: Speed, drafted: Speed) -> str:
+def _against_no_draft(plain: Speed, drafted: Speed) -> str:
     ratio = drafted.tokens_per_second / plain.tokens_per_second
     ending = "." if ratio >= _LEAST_SPEEDUP else ": at this length, the draft does not pay here."
     return f"{ratio:.2f} times that of no draft{ending}"

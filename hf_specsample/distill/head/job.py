@@ -12,8 +12,8 @@ from ..card import head_card
 from ..evaluation import mean
 from ..hashing import digest
 from ..job import Job, narrowed
+from ..report import HeadReport
 from ..trainer import DraftTrainer
-from .report import HeadReport
 from .student import HeadScorer, saved_files
 
 
