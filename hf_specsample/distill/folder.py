@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -71,11 +70,6 @@ class OutputFolder:
         with atomic.naming(self.staging):
             for part in parts:
                 part.save_pretrained(self.staging)
-
-    def stage_files(self, files: Mapping[str, bytes]) -> None:
-        self.stage()
-        atomic.make_folder(self.staging)
-        atomic.write({self.staging / name: content for name, content in files.items()})
 
     def publish(self, card: str) -> None:
         """Move the staged model in. Its configs go last, as they make a folder pass for a model."""

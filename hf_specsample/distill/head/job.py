@@ -14,7 +14,7 @@ from ..hashing import digest
 from ..job import Job, narrowed
 from ..report import HeadReport
 from ..trainer import DraftTrainer
-from .student import HeadScorer, saved_files
+from .student import HeadScorer
 
 
 @dataclass
@@ -29,7 +29,9 @@ class HeadJob(Job):
         self._say_disk_use(trainer)
         self._train(trainer)
         if main := trainer.is_world_process_zero():
-            self.output.stage_files(saved_files(narrowed(head, base.dtype), target))
+            narrowed(head, base.dtype)
+            self.output.stage()
+            trainer.save_model(str(self.output.staging))
         trainer.accelerator.wait_for_everyone()
 
         # What is measured is what was saved, in the type it will be served in.

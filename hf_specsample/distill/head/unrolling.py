@@ -38,19 +38,17 @@ class Unrolled(nn.Module):
 
         carry = head.fuse(torch.cat([row[:-1] for row in states]).to(device, head.dtype)[None])
         starts = torch.arange(len(tokens), device=device)  # for each row, the pair that its draft started from
-        memory = [_Memory() for _ in samples]
+        memory: list[list[tuple[Tensor, ...]]] = [[] for _ in samples]  # each step's starts, keys and values
         results = []
         for step in range(steps):
             embeddings = head.embed_tokens(tokens[starts + step]).to(head.dtype)[None]
             residual, queries, keys, values = layer.open(embeddings, carry, head.turns(positions[starts][None] + step))
-            for kept, *parts in zip(
-                memory, *_by_sample(owners[starts], len(samples), starts, keys, values), strict=True
-            ):
-                kept.add(*parts)
+            for kept, parts in zip(memory, _by_sample(owners[starts], len(samples), starts, keys, values), strict=True):
+                kept.append(parts)
             if not step:  # of the prompt, only the keys and values are needed
                 starts, residual, queries = starts[is_start], residual[:, is_start], queries[:, :, is_start]
-            asked = zip(memory, *_by_sample(owners[starts], len(samples), starts, queries), strict=True)
-            attended = torch.cat([kept.attend(own, part) for kept, own, part in asked if len(own)], 1)
+            asked = zip(memory, _by_sample(owners[starts], len(samples), starts, queries), strict=True)
+            attended = torch.cat([_attend(kept, own, part) for kept, (own, part) in asked if len(own)], 1)
             normed, carry = head.finish(layer.close(residual, attended))
             results.append((normed[0], torch.full_like(starts, step), places[starts] + step))
             goes_on = left[starts] > step + 1
@@ -68,23 +66,14 @@ class Unrolled(nn.Module):
         return self.head.load_state_dict(own, *args, **kwargs)
 
 
-class _Memory:
-    """One sample's keys and values, step by step."""
-
-    def __init__(self) -> None:
-        self._steps: list[tuple[Tensor, Tensor, Tensor]] = []
-
-    def add(self, starts: Tensor, keys: Tensor, values: Tensor) -> None:
-        self._steps.append((starts, keys, values))
-
-    def attend(self, starts: Tensor, queries: Tensor) -> Tensor:
-        """A draft sees the true pairs up to its start, and its own later steps."""
-        (true, *drafted), keys, values = zip(*self._steps, strict=True)
-        seen = torch.cat([true <= starts[:, None], *(own == starts[:, None] for own in drafted)], 1)
-        return attention(queries, torch.cat(keys, 2), torch.cat(values, 2), seen)
+def _attend(memory: list[tuple[Tensor, ...]], starts: Tensor, queries: Tensor) -> Tensor:
+    """A draft sees the true pairs up to its start, and its own later steps."""
+    (true, *drafted), keys, values = zip(*memory, strict=True)
+    seen = torch.cat([true <= starts[:, None], *(own == starts[:, None] for own in drafted)], 1)
+    return attention(queries, torch.cat(keys, 2), torch.cat(values, 2), seen)
 
 
-def _by_sample(owners: Tensor, count: int, starts: Tensor, *heads: Tensor) -> list[Sequence[Tensor]]:
+def _by_sample(owners: Tensor, count: int, starts: Tensor, *heads: Tensor) -> list[tuple[Tensor, ...]]:
     """`starts`, [rows], and each of `heads`, [1, heads, rows, head size], cut into the rows of each sample."""
     sizes = owners.bincount(minlength=count).tolist()
-    return [starts.split(sizes), *(tensor.split(sizes, 2) for tensor in heads)]
+    return list(zip(starts.split(sizes), *(tensor.split(sizes, 2) for tensor in heads), strict=True))
