@@ -21,7 +21,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hf_specsample.runners.cuda import capture
 from hf_specsample.tools.bench import files
-from hf_specsample.tools.bench.modes import Guesser, Mode, plan
+from hf_specsample.tools.bench.modes import Mode, plan, tuned
 from hf_specsample.tools.bench.report import build_report
 from hf_specsample.tools.bench.runner import Benchmark
 from hf_specsample.tools.bench.workload import Batch
@@ -109,7 +109,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def _modes(target: Any, draft: Any, args: argparse.Namespace) -> list[Mode]:
     def ours(name: str, model: Any, *, graphs: bool = False, **settings: Any) -> list[Mode]:
-        modes = plan([Guesser(name, {"assistant_model": model} | settings)], ("auto",), args.lengths, do_sample=False)
+        modes = plan([tuned(name, {"assistant_model": model} | settings)], ("auto",), args.lengths, do_sample=False)
         return [Switched(**vars(mode), graphs=graphs) for mode in modes if mode.draft]
 
     ways = {way for way in args.ways if args.compile or not way.startswith("compiled")}

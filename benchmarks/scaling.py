@@ -15,7 +15,7 @@ import transformers as tf
 
 import hf_specsample
 from hf_specsample.config import RULES
-from hf_specsample.tools.bench.modes import Guesser, Mode, plan
+from hf_specsample.tools.bench.modes import Mode, plan, tuned
 from hf_specsample.tools.bench.timing import take_turns, time_call
 
 from .memory import PeakBytes, live_tensor_bytes
@@ -35,7 +35,7 @@ class Finding(NamedTuple):
 
 def time_per_token(short: int = 200, long: int = 2000, repeats: int = 3) -> Iterator[Finding]:
     target, draft = _pair(vocab=4096)
-    modes = plan([Guesser("draft", {"assistant_model": draft})], ("plain", "auto"), [K], do_sample=False)
+    modes = plan([tuned("draft", {"assistant_model": draft})], ("plain", "auto"), [K], do_sample=False)
     modes = [mode for mode in modes if mode.kind != "off"]
     inputs = counting_prompts(1, 16, target)
 

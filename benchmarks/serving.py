@@ -11,8 +11,8 @@ import openai
 
 import hf_specsample
 from hf_specsample.tools.bench import builtin, workload
-from hf_specsample.tools.bench.stopwatch import Stopwatch
-from hf_specsample.tools.bench.timing import take_turns
+from hf_specsample.tools.bench.modes import tuned
+from hf_specsample.tools.bench.timing import take_turns, time_call
 from hf_specsample.tools.cli import values
 from hf_specsample.tools.text.tables import aligned
 
@@ -34,9 +34,9 @@ def main() -> None:
 
         def in_python(messages: list) -> str:
             inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-            watch, settings = Stopwatch(), dict(max_new_tokens=args.max_new_tokens, do_sample=False)
-            model.generate(**inputs.to(model.device), assistant_model=draft, streamer=watch, **settings)
-            return tokenizer.decode(watch.tokens, skip_special_tokens=True)
+            arguments = dict(inputs.to(model.device), max_new_tokens=args.max_new_tokens, do_sample=False)
+            run = time_call(model, tuned("draft", {"assistant_model": draft}), arguments, seed=0)
+            return tokenizer.decode(run.tokens[0], skip_special_tokens=True)
 
         def served(messages: list) -> str:
             settings = dict(max_tokens=args.max_new_tokens, temperature=0, stream=True)

@@ -2,51 +2,18 @@
 
 import copy
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
 
+from ...config import options_in
 from ...drafters.heads.eagle3_network import Eagle3Head
 from ...plugin.entry import generate
 from ...runners import compat
 
 KINDS = ("plain", "assisted", "off", "lookup", "auto")
 STOCK_LOOKUP_LENGTH = 10  # stock lookup has no default; this is the length in transformers' own example
-_CALL = "hf_specsample.generate(model, **inputs, {})"
-
-
-@dataclass(frozen=True)
-class Guesser:
-    """What a mode drafts with, as the arguments that name it to `generate`. Lookup alone needs none."""
-
-    name: str
-    arguments: dict[str, Any] = field(default_factory=dict)
-    own_draft: str | None = None  # "self" or "mtp", which are options and not arguments
-    source: str | None = None  # the Hub name or folder of a model
-
-    def mode(self, kind: str, length: int | None = None) -> "Mode":
-        options: dict[str, Any] = {} if length is None else {"draft_length": length}
-        if length is not None and self == LOOKUP:
-            options["lookup"] = True
-        named = {} if self.own_draft is None else {"draft": self.own_draft}
-        return Mode(
-            kind, self.name, length, self.arguments | {"speculative_config": options | named}, self._code(options)
-        )
-
-    def _code(self, options: dict[str, Any]) -> str:
-        if name := self.own_draft or self.source:
-            options = {"draft": name} | options
-        arguments = [f"speculative_config={options!r}"]
-        if "assistant_early_exit" in self.arguments:
-            arguments.append(f"assistant_early_exit={self.arguments['assistant_early_exit']}")
-        if "assistant_tokenizer" in self.arguments:
-            loading = f"transformers.AutoTokenizer.from_pretrained({self.source!r})"
-            arguments += ["tokenizer=tokenizer", f"assistant_tokenizer={loading}"]
-        return _CALL.format(", ".join(arguments))
-
-
-LOOKUP = Guesser("lookup")
 
 
 @dataclass(frozen=True)
@@ -55,7 +22,7 @@ class Mode:
     draft: str | None = None
     length: int | None = None
     arguments: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
-    code: str = field(default="model.generate(**inputs)", compare=False, repr=False)  # the line for a user to paste
+    source: str | None = field(default=None, compare=False)  # the draft's Hub name or folder
 
     @property
     def name(self) -> str:
@@ -65,6 +32,24 @@ class Mode:
     @property
     def stock(self) -> bool:
         return "speculative_config" not in self.arguments
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return options_in(self.arguments.get("speculative_config"))
+
+    @property
+    def code(self) -> str:
+        """The line for a user to paste."""
+        if self.stock:
+            return "model.generate(**inputs)"
+        named = {} if self.source is None else {"draft": self.source}
+        arguments = [f"speculative_config={named | self.options!r}"]
+        if "assistant_early_exit" in self.arguments:
+            arguments.append(f"assistant_early_exit={self.arguments['assistant_early_exit']}")
+        if "assistant_tokenizer" in self.arguments:
+            loading = f"transformers.AutoTokenizer.from_pretrained({self.source!r})"
+            arguments += ["tokenizer=tokenizer", f"assistant_tokenizer={loading}"]
+        return f"hf_specsample.generate(model, **inputs, {', '.join(arguments)})"
 
     def generate(self, target: Any, **kwargs: Any) -> Tensor:
         """`target` must not be enabled, or the stock modes would run our loop."""
@@ -82,38 +67,50 @@ class Mode:
             config.num_hidden_layers = layers
 
 
-def _without_a_draft(kind: str, **options: Any) -> Mode:
-    return Mode(kind, arguments={"speculative_config": options}, code=_CALL.format(f"speculative_config={options!r}"))
+def tuned(draft: str, arguments: dict[str, Any], source: str | None = None) -> Mode:
+    """A draft at a tuned length, from the `arguments` that name it to `generate`. Its other modes derive from this."""
+    return Mode("auto", draft, arguments={"speculative_config": {}} | arguments, source=source)
 
 
-OFF = _without_a_draft("off", draft_length=0)
+PLAIN = Mode("plain")
+OFF = Mode("off", arguments={"speculative_config": {"draft_length": 0}})
+LOOKUP_ALONE = Mode("lookup", arguments={"speculative_config": {"lookup": True}})
+LOOKUP_AS_DRAFT = tuned("lookup", {})
 
 
-def plan(drafts: Sequence[Guesser], kinds: Collection[str], lengths: Sequence[int], *, do_sample: bool) -> list[Mode]:
-    """With no drafts, lookup is the draft. "off" always runs: every gain is split at it."""
-    drafts = drafts or [LOOKUP]
-    modes = [Mode("plain"), OFF] if "plain" in kinds else [OFF]
-    if "lookup" in kinds and not (LOOKUP in drafts and "auto" in kinds):  # that would be the same mode twice
-        modes.append(_without_a_draft("lookup", lookup=True))
+def plan(drafts: Sequence[Mode], kinds: Collection[str], lengths: Sequence[int], *, do_sample: bool) -> list[Mode]:
+    """`drafts` are `tuned`; with none, lookup is the draft. "off" always runs: every gain is split at it."""
+    drafts = drafts or [LOOKUP_AS_DRAFT]
+    modes = [PLAIN, OFF] if "plain" in kinds else [OFF]
+    if "lookup" in kinds and not (LOOKUP_AS_DRAFT in drafts and "auto" in kinds):  # that would be the same mode twice
+        modes.append(LOOKUP_ALONE)
     for draft in drafts:
         if "assisted" in kinds and (stock := _stock_arguments(draft, do_sample)) is not None:
-            modes.append(Mode("assisted", draft.name, arguments=stock))
+            modes.append(Mode("assisted", draft.draft, arguments=stock))
         if "auto" in kinds:
-            modes.append(draft.mode("auto"))
-        modes += [draft.mode("fixed", length) for length in sorted(set(lengths))]
+            modes.append(draft)
+        modes += [_fixed(draft, length) for length in sorted(set(lengths))]
     return modes
 
 
-def _stock_arguments(draft: Guesser, do_sample: bool) -> dict[str, Any] | None:
+def _fixed(draft: Mode, length: int) -> Mode:
+    options = draft.options | {"draft_length": length}
+    if draft == LOOKUP_AS_DRAFT:
+        options["lookup"] = True
+    return replace(draft, kind="fixed", length=length, arguments=draft.arguments | {"speculative_config": options})
+
+
+def _stock_arguments(draft: Mode, do_sample: bool) -> dict[str, Any] | None:
     """None if transformers has no such drafter."""
-    model = draft.arguments.get("assistant_model")
-    if draft.own_draft == "self" or isinstance(model, Eagle3Head):
+    arguments = {name: value for name, value in draft.arguments.items() if name != "speculative_config"}
+    model = arguments.get("assistant_model")
+    if draft.options.get("draft") == "self" or isinstance(model, Eagle3Head):
         return None
-    if draft.own_draft == "mtp":
+    if draft.options.get("draft") == "mtp":
         return {"use_mtp": True}
     if type(model).__name__ == compat.DFLASH_CLASS:
-        return draft.arguments | {"speculation_type": "dflash"}
-    if do_sample and "assistant_tokenizer" in draft.arguments:
+        return arguments | {"speculation_type": "dflash"}
+    if do_sample and "assistant_tokenizer" in arguments:
         # Stock sampling across tokenizers cuts the draft's output layer for good.
-        return draft.arguments | {"assistant_model": copy.deepcopy(draft.arguments["assistant_model"])}
-    return draft.arguments or {"prompt_lookup_num_tokens": STOCK_LOOKUP_LENGTH}
+        return arguments | {"assistant_model": copy.deepcopy(model)}
+    return arguments or {"prompt_lookup_num_tokens": STOCK_LOOKUP_LENGTH}

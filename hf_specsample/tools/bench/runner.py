@@ -1,6 +1,5 @@
 """Running every mode on every batch, and comparing their texts."""
 
-import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ from tqdm.auto import tqdm
 from ...plugin.entry import disable
 from ..text.escaping import one_line
 from . import forecast, matching
-from .modes import Mode
+from .modes import PLAIN, Mode
 from .timing import Run, Trial, take_turns, time_call
 from .workload import Batch
 
@@ -64,8 +63,9 @@ class Benchmark:
                 announce(repeats * forecast.seconds_a_repeat(self._target, warm_ups, results.batches, self._settings))
             for trial in take_turns(measure, results.modes, results.batches, repeats=repeats):
                 runs = {mode: trial.runs[mode] for mode in results.modes}
+                if PLAIN in runs:
+                    self._compare(runs, results.batches[trial.job])
                 results.trials.append(trial._replace(runs=runs))
-                self._compare(runs, results.batches[trial.job])
         return results
 
     def _drop_assisted_in_batches(self) -> None:
@@ -104,24 +104,19 @@ class Benchmark:
             bar.update()
 
     def _compare(self, runs: dict[Mode, Run], batch: Batch) -> None:
-        plain = next((mode for mode in runs if mode.kind == "plain"), None)
-        if plain is None:
-            return
-        found = {}
+        """Each mode's first difference from plain is recorded once for a batch."""
+        differences, found = self.results.differences, {}
         for mode, run in runs.items():
-            if mode != plain and matching.promises_same_text(run, do_sample=bool(self._settings.get("do_sample"))):
-                known = [entry["batch"] for entry in self.results.differences.setdefault(mode, [])]
-                difference = matching.first_difference(runs[plain].tokens, run.tokens)
+            if mode != PLAIN and matching.promises_same_text(run, do_sample=bool(self._settings.get("do_sample"))):
+                known = [entry["batch"] for entry in differences.setdefault(mode, [])]
+                difference = matching.first_difference(runs[PLAIN].tokens, run.tokens)
                 if difference and batch.label not in known:
                     found[mode] = difference
         if not found:
             return
-        unknown = {"logit_gap": None, "near_tie": None}
-        entries = {mode: {"batch": batch.label, **dataclasses.asdict(found[mode]), **unknown} for mode in found}
-        for mode, entry in entries.items():  # recorded now, in case the slow part is interrupted
-            self.results.differences[mode].append(entry)
         steps = 1 + max(difference.position for difference in found.values())
         scores = matching.deciding_scores(self._target, batch.inputs | self._settings, self._seed, steps)
-        for mode, entry in entries.items():
-            entry["logit_gap"] = matching.logit_gap(scores, found[mode])
-            entry["near_tie"] = matching.is_near_tie(scores, found[mode], self._target.dtype)
+        for mode, difference in found.items():
+            gap = matching.logit_gap(scores, difference)
+            near_tie = matching.is_near_tie(scores, difference, self._target.dtype)
+            differences[mode].append({"batch": batch.label, **vars(difference), "logit_gap": gap, "near_tie": near_tie})

@@ -65,7 +65,7 @@ def _remarks(report: dict[str, Any]) -> str:
 
 
 def _closeness(entry: dict[str, Any]) -> str:
-    """`near_tie` is None if the run was stopped first, and missing from the reports of 0.1.0."""
+    """`near_tie` may be None or missing in a stored report."""
     gap = [] if entry["logit_gap"] is None else [f"logit gap {entry['logit_gap']:.3g}"]
     return ": ".join([*gap, _TIES[entry.get("near_tie")]])
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import geometric_mean, median
 from typing import Any, NamedTuple
 
-from .modes import LOOKUP, Mode
+from .modes import LOOKUP_ALONE, LOOKUP_AS_DRAFT, OFF, PLAIN, Mode
 from .timing import Run, Trial
 
 _SMALLEST_GAIN = 0.05  # anything less is within the noise of most machines, whatever a few repeats show
@@ -26,20 +26,18 @@ def judge(modes: Sequence[Mode], trials: list[Trial], kernel_gain: float | None)
     names = dict.fromkeys(mode.draft for mode in modes if mode.draft is not None and not mode.stock)
     drafts = [_entry(name, modes, trials, kernel_gain) for name in names]
     worthy = {draft["best_mode"] for draft in drafts if draft["worth_it"]}
-    off, plain, lookup = _of_kind(modes, "off"), _of_kind(modes, "plain"), _lookup_alone(modes)
-    assert off is not None
     if candidates := [mode for mode in modes if mode.name in worthy]:
         return drafts, max(candidates, key=lambda mode: _speed(mode, trials))
-    winner = lookup if lookup and _saving(lookup, off, trials).is_clear else off
-    return drafts, plain if plain and _speed(plain, trials) >= _speed(winner, trials) else winner
+    lookup = _lookup_alone(modes)
+    winner = lookup if lookup and _saving(lookup, OFF, trials).is_clear else OFF
+    return drafts, PLAIN if PLAIN in modes and _speed(PLAIN, trials) >= _speed(winner, trials) else winner
 
 
 def _entry(name: str, modes: Sequence[Mode], trials: list[Trial], kernel_gain: float | None) -> dict[str, Any]:
     """Gains are over "off", which has the same kernels, so a draft gets no credit for those."""
-    off = next(mode for mode in modes if mode.kind == "off")
     own = [mode for mode in modes if mode.draft == name and not mode.stock]
     ran = {mode: [trial for trial in trials if _has_drafted(mode, trial.runs[mode])] for mode in own}
-    gains = {mode: _saving(mode, off, ran[mode]) for mode in own if ran[mode]}
+    gains = {mode: _saving(mode, OFF, ran[mode]) for mode in own if ran[mode]}
     fixed = {mode.length: gain.ratio for mode, gain in gains.items() if mode.length}
     entry = {
         "name": name,
@@ -73,7 +71,7 @@ def _entry(name: str, modes: Sequence[Mode], trials: list[Trial], kernel_gain: f
 def _best(gains: dict[Mode, Gain]) -> Mode:
     """The fastest of several fixed lengths is partly luck, so the tuned one stays unless it is clearly beaten."""
     fastest = max(gains, key=lambda mode: gains[mode].ratio)
-    tuned = _of_kind(list(gains), "auto")
+    tuned = next((mode for mode in gains if mode.kind == "auto"), None)
     if tuned is None or not gains[tuned].is_clear:
         return fastest
     lead = Gain(gains[fastest].ratio / gains[tuned].ratio, gains[fastest].spread)
@@ -89,7 +87,7 @@ def _objection(
         return "not clearly worth it (within the noise)"
     # A tuned length also drafts by lookup, which needs no draft at all.
     lookup = _lookup_alone(modes)
-    if lookup and best.draft != LOOKUP.name and not _saving(best, lookup, trials).is_clear:
+    if lookup and best.draft != LOOKUP_AS_DRAFT.draft and not _saving(best, lookup, trials).is_clear:
         return "not clearly better than lookup alone"
     return None
 
@@ -116,12 +114,8 @@ def _speed(mode: Mode, trials: list[Trial]) -> float:
 
 
 def _has_drafted(mode: Mode, run: Run) -> bool:
-    return bool(run.stats and run.stats.drafted if mode.draft == LOOKUP.name else run.drafts)
-
-
-def _of_kind(modes: Sequence[Mode], kind: str) -> Mode | None:
-    return next((mode for mode in modes if mode.kind == kind), None)
+    return bool(run.stats and run.stats.drafted if mode.draft == LOOKUP_AS_DRAFT.draft else run.drafts)
 
 
 def _lookup_alone(modes: Sequence[Mode]) -> Mode | None:
-    return _of_kind(modes, "lookup") or _of_kind([mode for mode in modes if mode.draft == LOOKUP.name], "auto")
+    return next((mode for mode in (LOOKUP_ALONE, LOOKUP_AS_DRAFT) if mode in modes), None)

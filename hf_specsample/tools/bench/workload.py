@@ -11,7 +11,6 @@ from torch import Tensor
 from ...prompts import Example
 from ...prompts.templated import mark_templated
 from ...runners import compat
-from ...runners.compat import context_size
 
 
 @dataclass
@@ -85,7 +84,7 @@ def _require_room(model: Any, origin: str, prompt_tokens: int, new_tokens: int) 
     if model.main_input_name != "input_ids":
         raise ValueError(f"the prompts are text, but {type(model).__name__} reads {model.main_input_name}")
     needed = max(prompt_tokens, new_tokens) if model.config.is_encoder_decoder else prompt_tokens + new_tokens
-    if (context := context_size(model)) and needed > context:
+    if (context := compat.context_size(model)) and needed > context:
         raise ValueError(
             f"{origin}: a prompt of {prompt_tokens} tokens and {new_tokens} new ones "
             f"do not fit the target's context of {context}"

@@ -9,9 +9,10 @@ from typing import Any
 from ...config import SpeculativeConfig
 from ...plugin.loading.pair import LoadedDraft, Models
 from ..bench import files, forecast, plot, table, workload
-from ..bench.modes import KINDS, LOOKUP, Guesser, plan
+from ..bench.modes import KINDS, LOOKUP_AS_DRAFT, Mode, plan, tuned
 from ..bench.report import build_report
 from ..bench.runner import Benchmark, Results
+from ..bench.timing import ONE_ANSWER
 from ..text.escaping import one_line
 from . import loading, options, values, workloads
 
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
         args.draft = ["self"]
     models = loading.load(args)
     settings = options.sampling_kwargs(args)
-    drafts = [LOOKUP, *_drafts(args, models)] if is_unnamed else _drafts(args, models)
+    drafts = [LOOKUP_AS_DRAFT, *_drafts(args, models)] if is_unnamed else _drafts(args, models)
     modes = plan(drafts, args.modes, args.lengths, do_sample=settings["do_sample"])
     batches = work.batches(models)
     setup = {
@@ -73,8 +74,7 @@ def run(args: argparse.Namespace) -> None:
         f"{'sampled' if settings['do_sample'] else 'greedy'}, repeats {args.repeats}",
         flush=True,
     )
-    # A model's saved settings may ask for beams or several answers, which would measure something else.
-    fixed = dict(num_beams=1, num_return_sequences=1, pad_token_id=workload.padding_id(models.tokenizer))
+    fixed = ONE_ANSWER | {"pad_token_id": workload.padding_id(models.tokenizer)}
     benchmark = Benchmark(models.target, modes, batches, settings | fixed | work.settings, setup["seed"])
     try:
         benchmark.run(args.repeats, announce=_announce)
@@ -114,23 +114,21 @@ def _check_outputs(args: argparse.Namespace) -> None:
         plot.new_figure()
 
 
-def _drafts(args: argparse.Namespace, models: Models) -> list[Guesser]:
-    def guesser(name: str, draft: LoadedDraft | None = None, early_exit: int | None = None) -> Guesser:
-        arguments = options.drafting_kwargs(SpeculativeConfig(), models.tokenizer, draft, early_exit)
-        own_draft = arguments.pop("speculative_config").draft
-        return Guesser(name, arguments, own_draft, None if draft is None else draft.name)
-
+def _drafts(args: argparse.Namespace, models: Models) -> list[Mode]:
     unique = list({(draft.name, draft.model is None): draft for draft in models.drafts}.values())
-    drafts = list(map(guesser, _short_names(unique), unique))
+    drafts = [
+        tuned(name, options.drafting_kwargs(SpeculativeConfig(), models.tokenizer, draft), source=draft.name)
+        for name, draft in zip(_short_names(unique), unique, strict=True)
+    ]
     if args.early_exit is not None:
-        drafts.append(guesser(f"early exit {args.early_exit}", early_exit=args.early_exit))
+        drafts.append(tuned(f"early exit {args.early_exit}", {"assistant_early_exit": args.early_exit}))
     return drafts
 
 
 def _short_names(drafts: list[LoadedDraft]) -> list[str]:
     """Without their folders or owners, if they can still be told from each other and from lookup."""
     short = [Path(draft.name).name for draft in drafts]
-    if all(short) and len(set(short)) == len(short) and LOOKUP.name not in short:
+    if all(short) and len(set(short)) == len(short) and LOOKUP_AS_DRAFT.draft not in short:
         return short
     return [draft.name if draft.model is None else f"draft {draft.name}" for draft in drafts]
 

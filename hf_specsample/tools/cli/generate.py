@@ -1,7 +1,6 @@
 """`hf-specsample generate`: stream one reply, and optionally race it against plain `generate`."""
 
 import argparse
-import dataclasses
 import os
 import sys
 import warnings
@@ -9,20 +8,18 @@ from typing import Any
 
 import torch
 import transformers as tf
-from torch import Tensor
 
-from ...plugin.dispatch import last_stats
 from ...prompts import Example
 from ...runners import compat
-from ...runners.compat import context_size
-from ..bench.stopwatch import Stopwatch
+from ..bench.modes import Mode
+from ..bench.timing import ONE_ANSWER, Run, take_turns, time_call
+from ..bench.workload import padded
 from ..text.escaping import one_line
 from . import comparison, loading, options
-from .comparison import PLAIN, SPECULATIVE, UNDRAFTED
 from .streaming import Printer, legend
 
 _WARM_UP_PROMPT = 4
-_WARM_UP_TOKENS = {SPECULATIVE: 12, UNDRAFTED: 2, PLAIN: 2}
+_WARM_UP_TOKENS = 12
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,43 +41,50 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     example = _example(args)
     target, drafts, tokenizer = loading.load(args)
-    ids = _input_ids(example, tokenizer, compat.base_model(target), args)
-    sampling = options.sampling_kwargs(args)
-    sampling["num_beams"] = 1  # a saved config may ask for beams, which cannot stream
-    sampling["max_new_tokens"] = _room(compat.base_model(target), ids.shape[1], args.max_new_tokens)
+    model = compat.base_model(target)
+    if model.main_input_name != "input_ids" and model.config.is_encoder_decoder:
+        raise ValueError(f"{type(model).__name__} reads {model.main_input_name}, not text; use it from Python")
+    prompt = example.encode(tokenizer, args.chat_template_kwargs, raw=args.raw)
+    room = _room(model, len(prompt), args.max_new_tokens)
+    settings = options.sampling_kwargs(args) | ONE_ANSWER
+    request = padded([prompt], target, padding=0) | settings | {"max_new_tokens": room}
     config = options.speculative_config(args)
-    ways = {SPECULATIVE: options.drafting_kwargs(config, tokenizer, next(iter(drafts), None), args.early_exit)}
+    drafting = options.drafting_kwargs(config, tokenizer, next(iter(drafts), None), args.early_exit)
+    speculative = Mode(comparison.SPECULATIVE, arguments=drafting)
     seed = torch.seed() if args.seed is None else args.seed
 
-    def generate(name: str, ids: Tensor, **settings: Any) -> None:
-        torch.manual_seed(seed)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "hf_specsample is not speculating")  # the stats say why
-            target.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **ways[name], **sampling | settings)
-
+    warnings.filterwarnings("ignore", "hf_specsample is not speculating")  # the stats say why
     if sys.stderr.isatty():
         tf.logging.enable_progress_bar()  # for the 4-bit copy, now that the loading is over
-    if args.compare:
-        ways |= {UNDRAFTED: {"speculative_config": dataclasses.replace(config, draft_length=0)}, PLAIN: {}}
-        for name in ways:
-            warm_up = min(_WARM_UP_TOKENS[name], sampling["max_new_tokens"])
-            generate(name, ids[:, :_WARM_UP_PROMPT], max_new_tokens=warm_up)
+    if not args.compare:
+        _stream(target, speculative, request, seed, tokenizer, args.color)
+        return
 
-    colour = args.color == "always" or (args.color == "auto" and sys.stdout.isatty() and not os.getenv("NO_COLOR"))
-    printer = Printer(tokenizer, sys.stdout, colour=colour)
-    generate(SPECULATIVE, ids, streamer=printer)
-    print(f"\n{legend()}" if colour else "")
-    speed = f"{printer.decode_speed:.1f} tokens/s; " if printer.decode_speed else ""
-    print(one_line(f"{speed}{last_stats(target)}"), flush=True)
-
-    if args.compare:
+    def measure(mode: Mode, arguments: dict[str, Any]) -> Run:
+        if mode is not speculative or arguments is not request:
+            return time_call(target, mode, arguments, seed)
+        reply = _stream(target, mode, arguments, seed, tokenizer, args.color)
         print("\nTiming the same request without drafting, then with plain generate...", flush=True)
-        stopwatches: dict[str, Stopwatch] = {SPECULATIVE: printer}
-        for name in (UNDRAFTED, PLAIN):
-            stopwatches[name] = Stopwatch()
-            generate(name, ids, streamer=stopwatches[name])
-        print(comparison.on_speed({name: watch.decode_speed for name, watch in stopwatches.items()}, config))
-        print(comparison.on_text(stopwatches[PLAIN].tokens, printer.tokens, config, sampled=sampling["do_sample"]))
+        return reply
+
+    warm_up = padded([prompt[:_WARM_UP_PROMPT]], target, padding=0) | settings
+    warm_up["max_new_tokens"] = min(_WARM_UP_TOKENS, room)
+    (trial,) = take_turns(measure, [speculative, *comparison.baselines(config)], [request], warm_up=warm_up)
+    print(comparison.render(trial, config, sampled=settings["do_sample"]))
+
+
+def _stream(target: Any, mode: Mode, request: dict[str, Any], seed: int, tokenizer: Any, color: str) -> Run:
+    """Print the reply as it comes, and then its stats."""
+    colour = color == "always" or (color == "auto" and sys.stdout.isatty() and not os.getenv("NO_COLOR"))
+    printer = Printer(tokenizer, sys.stdout, colour=colour)
+    try:
+        reply = time_call(target, mode, request, seed, printer.show)
+    finally:
+        printer.end()
+    print(f"\n{legend()}" if colour else "")
+    speed = f"{reply.tokens_per_second:.1f} tokens/s; " if reply.decode_tokens else ""
+    print(one_line(f"{speed}{reply.stats}"), flush=True)
+    return reply
 
 
 def _example(args: argparse.Namespace) -> Example:
@@ -93,16 +97,9 @@ def _example(args: argparse.Namespace) -> Example:
     return Example([*system, {"role": "user", "content": prompt}], origin="the prompt")
 
 
-def _input_ids(example: Example, tokenizer: Any, model: Any, args: argparse.Namespace) -> Tensor:
-    if model.main_input_name != "input_ids" and model.config.is_encoder_decoder:
-        raise ValueError(f"{type(model).__name__} reads {model.main_input_name}, not text; use it from Python")
-    tokens = example.encode(tokenizer, args.chat_template_kwargs, raw=args.raw)
-    return torch.tensor([tokens], device=compat.input_device(model))
-
-
 def _room(model: Any, prompt_length: int, wanted: int) -> int:
     """How many tokens to ask for. Past its context a model raises, or writes nonsense."""
-    context = context_size(model)
+    context = compat.context_size(model)
     if context is None or model.config.is_encoder_decoder or prompt_length + wanted <= context:
         return wanted
     if prompt_length >= context:

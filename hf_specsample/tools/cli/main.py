@@ -36,13 +36,6 @@ class _Parser(argparse.ArgumentParser):
         raise _UsageError(f"{message} (see {self.prog} --help)")
 
 
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
-        ours, transformers, torch = map(importlib.metadata.version, ("hf_specsample", "transformers", "torch"))
-        print(f"{_PROGRAM} {ours} (transformers {transformers}, torch {torch})")
-        parser.exit()
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 2 for bad usage, 1 for any other failure."""
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -73,7 +66,9 @@ def _run(argv: list[str]) -> None:
         description="Exact speculative sampling for Hugging Face transformers.",
         epilog=f"Set {TRACEBACK}=1 to see where an error came from.",
     )
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the versions in use and exit")
+    ours, transformers, torch = map(importlib.metadata.version, ("hf_specsample", "transformers", "torch"))
+    version = f"{_PROGRAM} {ours} (transformers {transformers}, torch {torch})"
+    parser.add_argument("--version", action="version", version=version, help="show the versions in use and exit")
     commands = parser.add_subparsers(dest="command", required=True)
     chosen = next((word for word in argv if not word.startswith("-")), None)
     for name, summary in COMMANDS.items():

@@ -3,7 +3,7 @@
 from typing import Any, TextIO
 
 from ...stats import Origin
-from ..bench.stopwatch import Stopwatch
+from ..bench.timing import Arrival
 from ..text.escaping import printable
 from ..text.pieces import Pieces
 
@@ -19,28 +19,26 @@ def legend() -> str:
     return " ".join(painted(origin, origin) for origin in _COLOURS)
 
 
-class Printer(Stopwatch):
+class Printer:
     def __init__(self, tokenizer: Any, out: TextIO, *, colour: bool) -> None:
         self._pieces = Pieces(tokenizer)
         self._out = out
         self._colour = colour
-        self._origin: Origin = "bonus"
-        super().__init__()
+        self._origin: Origin | None = None  # of the latest token
 
-    def put_origins(self, origins: list[Origin]) -> None:
-        self._origin = origins[0]
-
-    def arrived(self, tokens: list[int]) -> None:
-        for token in tokens:
+    def show(self, arrival: Arrival) -> None:
+        self._origin = arrival.origin or "bonus"
+        for token in arrival.tokens:
             self._print(self._pieces.add(token))
 
     def end(self) -> None:
-        self._print(self._pieces.flush())
-        if self.tokens:
+        if self._origin is not None:
+            self._print(self._pieces.flush())
             print(file=self._out, flush=True)
 
     def _print(self, text: str) -> None:
         if self._colour or self._out.isatty():  # a file or a program gets the very text
             text = printable(text)
-        if text:
-            print(painted(text, self._origin) if self._colour else text, end="", file=self._out, flush=True)
+        if text and self._colour and self._origin:
+            text = painted(text, self._origin)
+        print(text, end="", file=self._out, flush=True)

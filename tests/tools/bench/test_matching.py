@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hf_specsample.tools.bench import matching, table
-from hf_specsample.tools.bench.modes import Guesser, Mode, plan
+from hf_specsample.tools.bench.modes import Mode, plan, tuned
 from hf_specsample.tools.bench.report import build_report
 from hf_specsample.tools.bench.runner import Benchmark
 from hf_specsample.tools.bench.workload import Batch
@@ -58,7 +58,7 @@ def test_how_near_a_tie_must_be_depends_on_the_type(dtype, runner_up, harmless):
 
 def test_sampled_text_is_compared_only_where_the_seed_fixes_it():
     target, draft = toys.pair()
-    modes = plan([Guesser("d", {"assistant_model": draft})], ["plain", "assisted", "auto"], [2], do_sample=True)
+    modes = plan([tuned("d", {"assistant_model": draft})], ["plain", "assisted", "auto"], [2], do_sample=True)
     matches = {row["kind"]: row["matches_plain"] for row in report_for(target, modes, do_sample=True)["modes"]}
     assert matches == dict(plain=None, off=None, assisted=None, auto=True, fixed=None)
 

@@ -12,7 +12,7 @@ import hf_specsample
 from hf_specsample.distill.timing import race
 from hf_specsample.memory import memory_of
 from hf_specsample.tools.bench import forecast, plot, runner, table
-from hf_specsample.tools.bench.modes import Guesser, Mode, plan
+from hf_specsample.tools.bench.modes import Mode, plan, tuned
 from hf_specsample.tools.bench.report import build_report
 from hf_specsample.tools.bench.runner import Benchmark, Results
 from hf_specsample.tools.bench.timing import Run, Trial, take_turns, time_call
@@ -27,7 +27,7 @@ PLAIN, OFF = plan([], ["plain"], [], do_sample=False)
 
 
 def modes_for(draft, kinds, lengths):
-    return plan([Guesser("small", {"assistant_model": draft})], kinds, lengths, do_sample=False)
+    return plan([tuned("small", {"assistant_model": draft})], kinds, lengths, do_sample=False)
 
 
 def measure(target, modes, repeats=1, inputs=None):
@@ -125,7 +125,7 @@ def test_stock_modes_are_stock_on_an_enabled_target():
 
 
 def test_stock_sampling_across_tokenizers_gets_its_own_copy_of_the_draft():
-    draft = Guesser("other", dict(assistant_model=toys.causal_lm(), assistant_tokenizer=toys.tokenizer()))
+    draft = tuned("other", dict(assistant_model=toys.causal_lm(), assistant_tokenizer=toys.tokenizer()))
     _, assisted, auto = plan([draft], ["assisted", "auto"], [], do_sample=True)
     assert assisted.arguments["assistant_model"] is not auto.arguments["assistant_model"]
 

@@ -7,6 +7,7 @@ import torch
 import transformers as tf
 
 from hf_specsample import SpeculativeConfig
+from hf_specsample.tools.bench.timing import Arrival
 from hf_specsample.tools.cli.comparison import on_speed
 from hf_specsample.tools.cli.main import main
 from hf_specsample.tools.cli.streaming import Printer
@@ -145,7 +146,7 @@ def test_a_terminal_gets_whole_characters_and_no_control_codes():
 
     tokenizer, out = byte_tokenizer(), Terminal()
     printer = Printer(tokenizer, out, colour=False)
-    for token in tokenizer.encode(">é 猫🙂\x1b[2J"):  # the first stands for the prompt
-        printer.put(torch.tensor([token]))
+    for token in tokenizer.encode("é 猫🙂\x1b[2J"):
+        printer.show(Arrival(0.0, [token], None))
     printer.end()
     assert out.getvalue() == "é 猫🙂\N{REPLACEMENT CHARACTER}[2J\n"
