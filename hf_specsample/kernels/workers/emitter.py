@@ -25,6 +25,7 @@ HAS_BFLOAT16_MATRICES = "+amx-bf16" in _FEATURES or (ARM and "+bf16" in _FEATURE
 REGISTERS = 32 if ARM or LANES == 16 else 16
 LINE = 64  # bytes in a cache line
 VECTOR_BYTES = 4 * LANES
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float32's low bits
 
 # How activations, caches, biases and norms may be stored.
 NUMBERS = (FLOAT32, BFLOAT16, FLOAT16) if CONVERTS_FLOAT16 else (FLOAT32, BFLOAT16)
@@ -67,7 +68,13 @@ class Emitter:
     def multiply_add(self, left: ir.Value, right: ir.Value, total: ir.Value) -> ir.Value:
         if left.type == INTS:
             return self.call("llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, left, right)
-        return self.call(f"llvm.fmuladd.v{LANES}f32", FLOATS, left, right, total)
+        return self.call(f"llvm.fmuladd.v{total.type.count}f32", total.type, left, right, total)
+
+    def magnitude(self, vector: ir.Value) -> ir.Value:
+        return self.call(f"llvm.fabs.v{vector.type.count}f32", vector.type, vector)
+
+    def larger(self, left: ir.Value, right: ir.Value) -> ir.Value:
+        return self.builder.select(self.builder.fcmp_ordered(">", left, right), left, right)
 
     def prefetch(self, pointer: ir.Value, level: int = 2) -> None:
         """Into that level of the CPU's cache. It never faults, so it may run past the end of the weights."""
@@ -103,6 +110,22 @@ class Emitter:
             merged.add_incoming(value, block)
         return merged
 
+    def read(self, storage: ir.Value | int, address: ir.Value, index: ir.Value, *, vector: bool = False) -> ir.Value:
+        """From an array of `NUMBERS`, as float32."""
+
+        def case(known: int) -> ir.Value:
+            return self.widen(known, self.at(self.pointer(address), index, ITEM_BYTES[known]), vector=vector)
+
+        return self.choose(storage, NUMBERS, case)
+
+    def write(self, storage: ir.Value | int, address: ir.Value, index: ir.Value, value: ir.Value) -> None:
+        """Round one float32, or a vector of them, into an array of `NUMBERS`."""
+
+        def case(known: int) -> None:
+            self.store(self.narrow(known, value), self.at(self.pointer(address), index, ITEM_BYTES[known]))
+
+        self.choose(storage, NUMBERS, case)
+
     def widen(self, storage: int, pointer: ir.Value, *, vector: bool = True) -> ir.Value:
         """One stored number, or `LANES` of them, as float32."""
         stored = {FLOAT32: FLOAT, FLOAT16: ir.HalfType(), INT8: I8}.get(storage, I16)
@@ -137,7 +160,7 @@ class Emitter:
         return self.builder.shuffle_vector(left, right, ir.VectorType(I32, len(lanes))(list(lanes)))
 
     def fold_lanes(self, vector: ir.Value, combine: Callable[[ir.Value, ir.Value], ir.Value]) -> ir.Value:
-        width = LANES
+        width = vector.type.count
         while width > 1:
             width //= 2
             vector = combine(*(self.shuffle(vector, vector, range(start, start + width)) for start in (0, width)))

@@ -1,5 +1,6 @@
 """Small operations that Numba lacks. Addresses are plain integers."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,80 +11,60 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from .compiling import helper
-from .emitter import I8, I32, I64, ITEM_BYTES, LINE, NUMBERS, Emitter
+from .emitter import I8, I32, I64, LINE, Emitter
 
-TWO, THREE = types.UniTuple(types.int64, 2), types.UniTuple(types.int64, 3)
-
-
-def operation(result: Any, arguments: list[Any], body: Callable[..., Any]) -> Any:
-    """Numba's (signature, generator) for `body(emitter, *values)`. Constants and tuples reach it as Python's own."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> Any:
-        def unwrap(kind: Any, value: ir.Value) -> Any:
-            if isinstance(kind, types.UniTuple):
-                return cgutils.unpack_tuple(builder, value)
-            return getattr(kind, "literal_value", value)
-
-        return body(Emitter(builder), *map(unwrap, arguments, values))
-
-    return result(*arguments), generate
+INT = types.int64
+TWO, THREE = types.UniTuple(INT, 2), types.UniTuple(INT, 3)
+AS_GIVEN = None  # the argument keeps the type that the caller gives it, so a constant stays one
 
 
-def reading(result: Any, storage: Any, *, vector: bool) -> Any:
-    """The operation (storage, address, index) that gives float32."""
+def operation(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Makes `body(emitter, *values)` a function that workers call as `body(*values)`, with these Numba types.
 
-    def body(emit: Emitter, storage: Any, address: ir.Value, index: ir.Value) -> ir.Value:
-        def case(known: int) -> ir.Value:
-            return emit.widen(known, emit.at(emit.pointer(address), index, ITEM_BYTES[known]), vector=vector)
+    The body runs as the worker is compiled. Constants and tuples reach it as Python's own.
+    """
 
-        return emit.choose(storage, NUMBERS, case)
+    def define(body: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> Any:
+            def unwrap(kind: Any, value: ir.Value) -> Any:
+                if isinstance(kind, types.UniTuple):
+                    return cgutils.unpack_tuple(builder, value)
+                return getattr(kind, "literal_value", value)
 
-    return operation(result, [storage, types.int64, types.int64], body)
+            return body(Emitter(builder), *map(unwrap, signature.args, values))
 
+        @functools.wraps(body)
+        def typed(context: Any, *given: Any) -> Any:
+            kinds = [actual if kind is AS_GIVEN else kind for kind, actual in zip(arguments, given, strict=True)]
+            return result(*kinds), generate
 
-def writing(value: Any, storage: Any) -> Any:
-    """The operation (storage, address, index, value) that rounds and stores float32."""
+        return intrinsic(prefer_literal=AS_GIVEN in arguments)(typed)
 
-    def body(emit: Emitter, storage: Any, address: ir.Value, index: ir.Value, value: ir.Value) -> None:
-        def case(known: int) -> None:
-            emit.store(emit.narrow(known, value), emit.at(emit.pointer(address), index, ITEM_BYTES[known]))
-
-        emit.choose(storage, NUMBERS, case)
-
-    return operation(types.void, [storage, types.int64, types.int64, value], body)
-
-
-@intrinsic(prefer_literal=True)
-def read(_: Any, storage: Any, address: Any, index: Any) -> Any:
-    return reading(types.float32, storage, vector=False)
+    return define
 
 
-@intrinsic(prefer_literal=True)
-def write(_: Any, storage: Any, address: Any, index: Any, value: Any) -> Any:
-    return writing(types.float32, storage)
+read = operation(types.float32, AS_GIVEN, INT, INT)(Emitter.read)
+write = operation(types.void, AS_GIVEN, INT, INT, types.float32)(Emitter.write)
 
 
-@intrinsic
-def read_byte(_: Any, address: Any) -> Any:
-    return operation(types.int8, [types.int64], lambda emit, address: emit.load(emit.pointer(address), I8))
+@operation(types.int8, INT)
+def read_byte(emit: Emitter, address: ir.Value) -> ir.Value:
+    return emit.load(emit.pointer(address), I8)
 
 
-@intrinsic
-def write_byte(_: Any, address: Any, value: Any) -> Any:
-    def body(emit: Emitter, address: ir.Value, value: ir.Value) -> None:
-        emit.store(emit.builder.trunc(value, I8), emit.pointer(address))
-
-    return operation(types.void, [types.int64, types.int64], body)
+@operation(types.void, INT, INT)
+def write_byte(emit: Emitter, address: ir.Value, value: ir.Value) -> None:
+    emit.store(emit.builder.trunc(value, I8), emit.pointer(address))
 
 
-@intrinsic
-def read_eight_bytes(_: Any, address: Any) -> Any:
-    return operation(types.int64, [types.int64], lambda emit, address: emit.load(emit.pointer(address), I64))
+@operation(INT, INT)
+def read_eight_bytes(emit: Emitter, address: ir.Value) -> ir.Value:
+    return emit.load(emit.pointer(address), I64)
 
 
-@intrinsic
-def prefetch(_: Any, address: Any) -> Any:
-    return operation(types.void, [types.int64], lambda emit, address: emit.prefetch(emit.pointer(address)))
+@operation(types.void, INT)
+def prefetch(emit: Emitter, address: ir.Value) -> None:
+    emit.prefetch(emit.pointer(address))
 
 
 @helper
@@ -100,7 +81,7 @@ def record_at(_: Any, layout: Any, address: Any) -> Any:
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> ir.Value:
         return builder.inttoptr(values[1], context.get_value_type(layout.dtype))
 
-    return layout.dtype(layout, types.int64), generate
+    return layout.dtype(layout, INT), generate
 
 
 @helper
@@ -122,37 +103,28 @@ def allocate(size: int) -> tuple[Any, int]:
     return array, parts(np.int64(array.ctypes.data), LINE) * LINE
 
 
-@intrinsic
-def keep_alive(_: Any, array: Any) -> Any:
+@operation(types.void, AS_GIVEN)
+def keep_alive(emit: Emitter, array: ir.Value) -> None:
     """Numba frees an array after its last use, which the use of its address does not count as."""
-    return operation(types.void, [array], lambda emit, array: None)
 
 
-@intrinsic
-def take_ticket(_: Any, address: Any) -> Any:
+@operation(INT, INT)
+def take_ticket(emit: Emitter, address: ir.Value) -> ir.Value:
     """The counter at `address`, which goes up by one. Threads share out work this way."""
-
-    def body(emit: Emitter, address: ir.Value) -> ir.Value:
-        return emit.builder.atomic_rmw("add", emit.builder.inttoptr(address, I64.as_pointer()), I64(1), "monotonic")
-
-    return operation(types.int64, [types.int64], body)
+    return emit.builder.atomic_rmw("add", emit.builder.inttoptr(address, I64.as_pointer()), I64(1), "monotonic")
 
 
-@intrinsic
-def launch(_: Any, launcher: Any, worker: Any, job: Any, threads: Any) -> Any:
+@operation(types.void, INT, INT, INT, INT)
+def launch(emit: Emitter, launcher: ir.Value, worker: ir.Value, job: ir.Value, threads: ir.Value) -> None:
     """Run `worker(job)` on `threads` threads through OpenMP's `launcher`, or on this one if that is 0."""
+    builder = emit.builder
 
-    def body(emit: Emitter, launcher: ir.Value, worker: ir.Value, job: ir.Value, threads: ir.Value) -> None:
-        builder = emit.builder
+    def call(function: ir.Value, *values: ir.Value) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        builder.call(builder.inttoptr(function, kind.as_pointer()), values)
 
-        def call(function: ir.Value, *values: ir.Value) -> None:
-            kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
-            builder.call(builder.inttoptr(function, kind.as_pointer()), values)
-
-        with builder.if_else(builder.icmp_signed("==", launcher, I64(0))) as (alone, together):
-            with alone:
-                call(worker, job)
-            with together:
-                call(launcher, worker, job, builder.trunc(threads, I32), I32(0))
-
-    return operation(types.void, [types.int64] * 4, body)
+    with builder.if_else(builder.icmp_signed("==", launcher, I64(0))) as (alone, together):
+        with alone:
+            call(worker, job)
+        with together:
+            call(launcher, worker, job, builder.trunc(threads, I32), I32(0))

@@ -9,11 +9,10 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from .compiling import compiled, helper
 from .emitter import BFLOAT16, FLOAT32, I16, I64, INT8, INTS, ITEM_BYTES, LANES, LINE, NUMBERS, VECTOR_BYTES, Emitter
-from .intrinsics import allocate, even_part, keep_alive, operation, parts, record_at, take_ticket
+from .intrinsics import INT, allocate, even_part, keep_alive, operation, parts, record_at, take_ticket
 from .jobs import MATRIX, PRODUCT
 from .panels import FETCHED_A_STEP, MODES, STEP_BYTES, STRIP, TILE_ROWS, add_whole_tile, fill_panel, takes_pairs
 from .shares import count_shares, find_share, finish
@@ -85,24 +84,21 @@ def _copy_lines(storage: int, pairs: int, lines: tuple[int, int, int], depth: in
         _copy_line(storage, pairs, address + min(line, count - 1) * stride, depth, home + line * _LINE_STRIDE)
 
 
-@intrinsic
-def _copy_line(_: Any, storage: Any, pairs: Any, source: Any, depth: Any, home: Any) -> Any:
+@operation(types.void, INT, INT, INT, INT, INT)
+def _copy_line(emit: Emitter, storage: ir.Value, pairs: ir.Value, source: ir.Value, depth: ir.Value, home: Any) -> None:
     """As a word for each step: a float32, or a pair of bfloat16 numbers."""
 
-    def body(emit: Emitter, storage: ir.Value, pairs: ir.Value, source: ir.Value, depth: ir.Value, home: Any) -> None:
-        def case(paired: int, known: int) -> None:
-            numbers = LANES << paired
-            with cgutils.for_range(emit.builder, emit.builder.udiv(depth, I64(numbers))) as vector:
-                stored = emit.at(emit.pointer(source), vector.index, numbers * ITEM_BYTES[known])
-                words = _pairs(emit, known, stored) if paired else emit.widen(known, stored)
-                emit.store(words, emit.at(emit.pointer(home), vector.index, VECTOR_BYTES))
+    def case(paired: int, known: int) -> None:
+        numbers = LANES << paired
+        with cgutils.for_range(emit.builder, emit.builder.udiv(depth, I64(numbers))) as vector:
+            stored = emit.at(emit.pointer(source), vector.index, numbers * ITEM_BYTES[known])
+            words = _pairs(emit, known, stored) if paired else emit.widen(known, stored)
+            emit.store(words, emit.at(emit.pointer(home), vector.index, VECTOR_BYTES))
 
-        def mode(paired: int) -> None:
-            emit.choose(storage, (BFLOAT16, INT8) if paired else (*NUMBERS, INT8), functools.partial(case, paired))
+    def mode(paired: int) -> None:
+        emit.choose(storage, (BFLOAT16, INT8) if paired else (*NUMBERS, INT8), functools.partial(case, paired))
 
-        emit.choose(pairs, MODES, mode)
-
-    return operation(types.void, [types.int64] * 5, body)
+    emit.choose(pairs, MODES, mode)
 
 
 def _pairs(emit: Emitter, storage: int, stored: ir.Value) -> ir.Value:

@@ -11,18 +11,15 @@ A matrix is one run of bytes:
     balance  [depth] float32                    the inputs are multiplied by it before they are mixed
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from .compiling import helper
 from .emitter import (
     FLOAT,
-    FLOAT32,
     FLOATS,
     I8,
     I16,
@@ -34,12 +31,13 @@ from .emitter import (
     LINE,
     MULTIPLIES_BYTES,
     NUMBERS,
+    ROUNDER,
     SUMS_BYTES,
     VECTOR_BYTES,
     Emitter,
     constant,
 )
-from .intrinsics import THREE, TWO, operation, parts
+from .intrinsics import INT, THREE, TWO, operation, parts
 
 GROUP = 64  # weights
 WORDS = GROUP // 8
@@ -58,7 +56,6 @@ LEVELS = tuple(round(MIDDLE * (1 + step * (1 - _BEND + _BEND * step**2))) for st
 _UNBEND = 1.5 * _BEND  # of a parabola that undoes the cubic closely enough
 
 _REACHES = (0.85, 0.91, 0.97, 1.03)  # tried for the outermost level, as shares of the group's largest weight
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float32's low bits
 _TINY = 1e-30
 _STREAMS = 2  # parts of a tile that are prefetched side by side
 _SHORT_SUMS = (2**15 - 1) // (2 * LARGEST_INPUT * LEVELS[-1])  # pairs of products that a 16-bit lane can hold
@@ -77,28 +74,24 @@ def sections(width: int, depth: int) -> tuple[int, int, int]:
     return scales, balance, balance + 4 * depth
 
 
-@intrinsic
-def round_weights(_: Any, numbers: Any, source: Any, factors: Any, codes: Any) -> Any:
+@operation(types.float32, INT, INT, INT, INT)
+def round_weights(emit: Emitter, numbers: ir.Value, source: ir.Value, factors: ir.Value, codes: ir.Value) -> ir.Value:
     """Write the codes of the group at `source` times `factors` into the lane at `codes`. Returns its scale."""
-
-    def body(emit: Emitter, numbers: ir.Value, source: ir.Value, factors: ir.Value, codes: ir.Value) -> ir.Value:
-        builder, weights = emit.builder, _mixed(emit, numbers, source, factors)
-        largest = _largest(emit, weights)
-        units = builder.fmul(weights, _spread(emit, builder.fdiv(FLOAT(1), largest)))
-        best = _fit(emit, units, _REACHES[0])
-        for reach in _REACHES[1:]:
-            fit = _fit(emit, units, reach)
-            is_better = builder.fcmp_ordered(">", fit[0], best[0])
-            best = tuple(builder.select(is_better, *both) for both in zip(fit, best, strict=True))
-        _, scale, chosen = best
-        chosen = _as_bytes(emit, chosen)
-        low, high = (emit.shuffle(chosen, chosen, range(start, start + GROUP // 2)) for start in (0, GROUP // 2))
-        words = builder.bitcast(builder.or_(low, builder.shl(high, constant(high.type, 4))), ir.VectorType(I32, WORDS))
-        for word in range(WORDS):
-            emit.store(builder.extract_element(words, I32(word)), emit.at(emit.pointer(codes), word, VECTOR_BYTES))
-        return builder.fmul(scale, largest)
-
-    return operation(types.float32, [types.int64] * 4, body)
+    builder, weights = emit.builder, _mixed(emit, numbers, source, factors)
+    largest = _largest(emit, weights)
+    units = builder.fmul(weights, _spread(emit, builder.fdiv(FLOAT(1), largest)))
+    best = _fit(emit, units, _REACHES[0])
+    for reach in _REACHES[1:]:
+        fit = _fit(emit, units, reach)
+        is_better = builder.fcmp_ordered(">", fit[0], best[0])
+        best = tuple(builder.select(is_better, *both) for both in zip(fit, best, strict=True))
+    _, scale, chosen = best
+    chosen = _as_bytes(emit, chosen)
+    low, high = (emit.shuffle(chosen, chosen, range(start, start + GROUP // 2)) for start in (0, GROUP // 2))
+    words = builder.bitcast(builder.or_(low, builder.shl(high, constant(high.type, 4))), ir.VectorType(I32, WORDS))
+    for word in range(WORDS):
+        emit.store(builder.extract_element(words, I32(word)), emit.at(emit.pointer(codes), word, VECTOR_BYTES))
+    return builder.fmul(scale, largest)
 
 
 def _fit(emit: Emitter, units: ir.Value, reach: float) -> tuple[ir.Value, ...]:
@@ -110,34 +103,30 @@ def _fit(emit: Emitter, units: ir.Value, reach: float) -> tuple[ir.Value, ...]:
         return builder.fadd(product, constant(_GROUP_FLOATS, addend), flags=["contract"]) if addend else product
 
     def nearest(vector: ir.Value) -> ir.Value:
-        return times(times(vector, 1, _ROUNDER), 1, -_ROUNDER)
+        return times(times(vector, 1, ROUNDER), 1, -ROUNDER)
 
     units_in_reach = times(units, 1 / reach)
     for relation, bound in (("<", constant(_GROUP_FLOATS, 1)), (">", constant(_GROUP_FLOATS, -1))):
         units_in_reach = builder.select(builder.fcmp_ordered(relation, units_in_reach, bound), units_in_reach, bound)
-    straight = builder.fmul(units_in_reach, times(_magnitude(emit, units_in_reach), -_UNBEND, 1 + _UNBEND))
+    straight = builder.fmul(units_in_reach, times(emit.magnitude(units_in_reach), -_UNBEND, 1 + _UNBEND))
     codes = nearest(times(straight, _HALF, _HALF))
     steps = times(codes, 1 / _HALF, -1)
     levels = builder.fmul(steps, times(builder.fmul(steps, steps), _BEND * MIDDLE, (1 - _BEND) * MIDDLE))
-    overlap = _fold(emit, builder.fmul(levels, units), builder.fadd)
-    scale = builder.fdiv(overlap, _fold(emit, builder.fmul(levels, levels), builder.fadd))
+    overlap = emit.fold_lanes(builder.fmul(levels, units), builder.fadd)
+    scale = builder.fdiv(overlap, emit.fold_lanes(builder.fmul(levels, levels), builder.fadd))
     return builder.fmul(overlap, scale), scale, codes
 
 
-@intrinsic
-def round_inputs(_: Any, numbers: Any, source: Any, factors: Any, home: Any) -> Any:
+@operation(types.void, INT, INT, INT, INT)
+def round_inputs(emit: Emitter, numbers: ir.Value, source: ir.Value, factors: ir.Value, home: ir.Value) -> None:
     """Write the group at `source` times `factors` as `INPUT_BYTES` at `home`."""
-
-    def body(emit: Emitter, numbers: ir.Value, source: ir.Value, factors: ir.Value, home: ir.Value) -> None:
-        builder, inputs, home = emit.builder, _mixed(emit, numbers, source, factors), emit.pointer(home)
-        scale = builder.fmul(_largest(emit, inputs), FLOAT(1 / LARGEST_INPUT))
-        codes = _as_bytes(emit, builder.fmul(inputs, _spread(emit, builder.fdiv(FLOAT(1), scale))))
-        total = builder.sitofp(_fold(emit, builder.sext(codes, ir.VectorType(I16, GROUP)), builder.add), FLOAT)
-        emit.store(codes, home)
-        emit.store(scale, emit.at(home, GROUP))
-        emit.store(builder.fmul(builder.fmul(total, FLOAT(-MIDDLE)), scale), emit.at(home, GROUP + 4))
-
-    return operation(types.void, [types.int64] * 4, body)
+    builder, inputs, home = emit.builder, _mixed(emit, numbers, source, factors), emit.pointer(home)
+    scale = builder.fmul(_largest(emit, inputs), FLOAT(1 / LARGEST_INPUT))
+    codes = _as_bytes(emit, builder.fmul(inputs, _spread(emit, builder.fdiv(FLOAT(1), scale))))
+    total = builder.sitofp(emit.fold_lanes(builder.sext(codes, ir.VectorType(I16, GROUP)), builder.add), FLOAT)
+    emit.store(codes, home)
+    emit.store(scale, emit.at(home, GROUP))
+    emit.store(builder.fmul(builder.fmul(total, FLOAT(-MIDDLE)), scale), emit.at(home, GROUP + 4))
 
 
 def _mixed(emit: Emitter, numbers: ir.Value, source: ir.Value, factors: ir.Value) -> ir.Value:
@@ -156,27 +145,13 @@ def _mixed(emit: Emitter, numbers: ir.Value, source: ir.Value, factors: ir.Value
     for bit in (1 << power for power in range(GROUP.bit_length() - 1)):
         signs = _GROUP_FLOATS([-1.0 if index & bit else 1.0 for index in range(GROUP)])
         partners = emit.shuffle(group, group, [index ^ bit for index in range(GROUP)])
-        group = emit.call(f"llvm.fmuladd.v{GROUP}f32", _GROUP_FLOATS, group, signs, partners)
+        group = emit.multiply_add(group, signs, partners)
     return group
-
-
-def _magnitude(emit: Emitter, group: ir.Value) -> ir.Value:
-    return emit.call(f"llvm.fabs.v{GROUP}f32", _GROUP_FLOATS, group)
 
 
 def _largest(emit: Emitter, group: ir.Value) -> ir.Value:
     """In magnitude. It is never 0."""
-
-    def larger(left: ir.Value, right: ir.Value) -> ir.Value:
-        return emit.builder.select(emit.builder.fcmp_ordered(">", left, right), left, right)
-
-    return emit.builder.fadd(_fold(emit, _magnitude(emit, group), larger), FLOAT(_TINY))
-
-
-def _fold(emit: Emitter, group: ir.Value, combine: Callable[[ir.Value, ir.Value], ir.Value]) -> ir.Value:
-    while (half := group.type.count // 2) >= LANES:
-        group = combine(*(emit.shuffle(group, group, range(start, start + half)) for start in (0, half)))
-    return emit.fold_lanes(group, combine)
+    return emit.builder.fadd(emit.fold_lanes(emit.magnitude(group), emit.larger), FLOAT(_TINY))
 
 
 def _spread(emit: Emitter, scalar: ir.Value) -> ir.Value:
@@ -186,22 +161,18 @@ def _spread(emit: Emitter, scalar: ir.Value) -> ir.Value:
 
 def _as_bytes(emit: Emitter, group: ir.Value) -> ir.Value:
     """The nearest integers."""
-    bits = emit.builder.bitcast(emit.builder.fadd(group, constant(_GROUP_FLOATS, _ROUNDER)), ir.VectorType(I32, GROUP))
+    bits = emit.builder.bitcast(emit.builder.fadd(group, constant(_GROUP_FLOATS, ROUNDER)), ir.VectorType(I32, GROUP))
     return emit.builder.trunc(bits, ir.VectorType(I8, GROUP))
 
 
-@intrinsic
-def multiply_tile(_: Any, rows: Any, tile: Any, inputs: Any, sums: Any, ahead: Any) -> Any:
+@operation(types.void, INT, THREE, TWO, INT, TWO)
+def multiply_tile(emit: Emitter, rows: ir.Value, tile: Any, inputs: Any, sums: ir.Value, ahead: Any) -> None:
     """Write the products of a tile and up to `MOST_ROWS` rows of rounded inputs to `sums`, [rows, LANES].
 
     `tile` is (codes, scales, groups), and `inputs` is (address, bytes a row). `ahead` has the codes and scales of a
     tile to prefetch meanwhile.
     """
-
-    def body(emit: Emitter, rows: ir.Value, tile: Any, inputs: Any, sums: ir.Value, ahead: Any) -> None:
-        emit.choose(rows, range(1, MOST_ROWS + 1), lambda count: _emit_tile(emit, count, tile, inputs, sums, ahead))
-
-    return operation(types.void, [types.int64, THREE, TWO, types.int64, TWO], body)
+    emit.choose(rows, range(1, MOST_ROWS + 1), lambda count: _emit_tile(emit, count, tile, inputs, sums, ahead))
 
 
 def _emit_tile(emit: Emitter, rows: int, tile: Any, inputs: Any, sums: ir.Value, ahead: Any) -> None:
@@ -225,7 +196,7 @@ def _emit_tile(emit: Emitter, rows: int, tile: Any, inputs: Any, sums: ir.Value,
             value = emit.multiply_add(builder.sitofp(dot, FLOATS), factor, offset)
             builder.store(emit.multiply_add(value, scale, builder.load(total)), total)
     for row, total in enumerate(totals):
-        emit.store(builder.load(total), emit.at(emit.pointer(sums), row, LANES * ITEM_BYTES[FLOAT32]))
+        emit.store(builder.load(total), emit.at(emit.pointer(sums), row, VECTOR_BYTES))
 
 
 def _group_dots(emit: Emitter, codes: ir.Value, inputs: list[ir.Value]) -> list[ir.Value]:

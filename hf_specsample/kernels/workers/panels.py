@@ -12,7 +12,6 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from .compiling import helper
 from .emitter import (
@@ -34,7 +33,7 @@ from .emitter import (
     Emitter,
     constant,
 )
-from .intrinsics import THREE, TWO, even_part, operation, prefetch
+from .intrinsics import INT, THREE, TWO, even_part, operation, prefetch
 
 _VECTORS = 2
 STRIP = _VECTORS * LANES
@@ -92,54 +91,48 @@ def multiply_panel(
         row += height
 
 
-@intrinsic
-def copy_panel(_: Any, storage: Any, steps: Any, second: Any, panel: Any, ahead: Any) -> Any:
+@operation(types.void, INT, THREE, INT, INT, INT)
+def copy_panel(
+    emit: Emitter, storage: ir.Value, steps: Any, second: ir.Value, panel: ir.Value, ahead: ir.Value
+) -> None:
     """A panel of `STRIP` steps that need no turning. `steps` is (address, bytes a step, count); the last is repeated.
 
     The second vector of a step lies `second` numbers after the first. It prefetches as `fill_panel` does.
     """
+    builder, (address, stride, count) = emit.builder, steps
 
-    def body(emit: Emitter, storage: ir.Value, steps: Any, second: ir.Value, panel: ir.Value, ahead: ir.Value) -> None:
-        builder, (address, stride, count) = emit.builder, steps
+    def case(known: int) -> None:
+        pointer, item = emit.pointer(address), ITEM_BYTES[known]
+        for step in range(STRIP):
+            if (fetched := step * STRIP * item // 2) % LINE == 0:
+                emit.prefetch(emit.at(emit.pointer(ahead), fetched))
+            for vector, place in enumerate((pointer, emit.at(pointer, second, item))):
+                home = emit.at(emit.pointer(panel), step * STEP_BYTES + vector * VECTOR_BYTES)
+                emit.store(emit.widen(known, place), home)
+            has_next = builder.icmp_signed("<", I64(step + 1), count)
+            pointer = builder.select(has_next, emit.at(pointer, stride), pointer)
 
-        def case(known: int) -> None:
-            pointer, item = emit.pointer(address), ITEM_BYTES[known]
-            for step in range(STRIP):
-                if (fetched := step * STRIP * item // 2) % LINE == 0:
-                    emit.prefetch(emit.at(emit.pointer(ahead), fetched))
-                for vector, place in enumerate((pointer, emit.at(pointer, second, item))):
-                    home = emit.at(emit.pointer(panel), step * STEP_BYTES + vector * VECTOR_BYTES)
-                    emit.store(emit.widen(known, place), home)
-                has_next = builder.icmp_signed("<", I64(step + 1), count)
-                pointer = builder.select(has_next, emit.at(pointer, stride), pointer)
-
-        emit.choose(storage, NUMBERS, case)
-
-    return operation(types.void, [types.int64, THREE, types.int64, types.int64, types.int64], body)
+    emit.choose(storage, NUMBERS, case)
 
 
-@intrinsic
-def _turn(_: Any, storage: Any, pairs: Any, lines: Any, home: Any) -> Any:
+@operation(types.void, INT, INT, THREE, INT)
+def _turn(emit: Emitter, storage: ir.Value, pairs: ir.Value, lines: Any, home: ir.Value) -> None:
     """One vector of each of `LANES` lines. It is transposed as 32-bit words, before they are widened."""
+    builder, (address, stride, count) = emit.builder, lines
+    pointer, words = emit.pointer(address), []
+    for line in range(1, LANES + 1):
+        words.append(emit.load(pointer, INTS))
+        pointer = builder.select(builder.icmp_signed("<", I64(line), count), emit.at(pointer, stride), pointer)
+    words = _transposed(emit, words)
 
-    def body(emit: Emitter, storage: ir.Value, pairs: ir.Value, lines: Any, home: ir.Value) -> None:
-        builder, (address, stride, count) = emit.builder, lines
-        pointer, words = emit.pointer(address), []
-        for line in range(1, LANES + 1):
-            words.append(emit.load(pointer, INTS))
-            pointer = builder.select(builder.icmp_signed("<", I64(line), count), emit.at(pointer, stride), pointer)
-        words = _transposed(emit, words)
+    def store(steps: list[ir.Value]) -> None:
+        for index, step in enumerate(steps):
+            emit.store(step, emit.at(emit.pointer(home), index * STEP_BYTES))
 
-        def store(steps: list[ir.Value]) -> None:
-            for index, step in enumerate(steps):
-                emit.store(step, emit.at(emit.pointer(home), index * STEP_BYTES))
+    def case(known: int) -> None:
+        store([step for word in words for step in _floats(emit, known, word)])
 
-        def case(known: int) -> None:
-            store([step for word in words for step in _floats(emit, known, word)])
-
-        emit.choose(pairs, MODES, lambda paired: store(words) if paired else emit.choose(storage, NUMBERS, case))
-
-    return operation(types.void, [types.int64, types.int64, THREE, types.int64], body)
+    emit.choose(pairs, MODES, lambda paired: store(words) if paired else emit.choose(storage, NUMBERS, case))
 
 
 def _transposed(emit: Emitter, vectors: list[ir.Value]) -> list[ir.Value]:
@@ -163,35 +156,31 @@ def _floats(emit: Emitter, storage: int, words: ir.Value) -> list[ir.Value]:
     return [emit.as_float(builder.bitcast(half, ir.VectorType(ir.HalfType(), LANES))) for half in halves]
 
 
-@intrinsic
-def _add_tile(_: Any, pairs: Any, inputs: Any, panel: Any, sums: Any, ahead: Any) -> Any:
-    def body(emit: Emitter, pairs: ir.Value, inputs: Any, panel: Any, sums: Any, ahead: ir.Value) -> None:
-        def tile(paired: int, rows: int) -> None:
-            size = _FETCH_BYTES << paired
-            prefetch_next = _prefetcher(emit, size, ahead, I64(size), I64(0))
-            _emit_tile(emit, (paired, rows, _VECTORS), inputs[:2], panel, sums, prefetch_next)
+@operation(types.void, INT, THREE, TWO, THREE, INT)
+def _add_tile(emit: Emitter, pairs: ir.Value, inputs: Any, panel: Any, sums: Any, ahead: ir.Value) -> None:
+    def tile(paired: int, rows: int) -> None:
+        size = _FETCH_BYTES << paired
+        prefetch_next = _prefetcher(emit, size, ahead, I64(size), I64(0))
+        _emit_tile(emit, (paired, rows, _VECTORS), inputs[:2], panel, sums, prefetch_next)
 
-        heights = range(1, TILE_ROWS + 1)
-        emit.choose(pairs, MODES, lambda paired: emit.choose(inputs[2], heights, functools.partial(tile, paired)))
-
-    return operation(types.void, [types.int64, THREE, TWO, THREE, types.int64], body)
+    heights = range(1, TILE_ROWS + 1)
+    emit.choose(pairs, MODES, lambda paired: emit.choose(inputs[2], heights, functools.partial(tile, paired)))
 
 
-@intrinsic
-def add_whole_tile(_: Any, pairs: Any, vectors: Any, inputs: Any, panel: Any, sums: Any, ahead: Any) -> Any:
+@operation(types.void, INT, INT, TWO, TWO, THREE, THREE)
+def add_whole_tile(
+    emit: Emitter, pairs: ir.Value, vectors: ir.Value, inputs: Any, panel: Any, sums: Any, ahead: Any
+) -> None:
     """As `multiply_panel`, for `TILE_ROWS` rows and the first `vectors` of each step.
 
     Each step prefetches `FETCHED_A_STEP` bytes, line after line: `ahead` is (address, bytes a line, bytes of each).
     """
 
-    def body(emit: Emitter, pairs: ir.Value, vectors: ir.Value, inputs: Any, panel: Any, sums: Any, ahead: Any) -> None:
-        def tile(paired: int, count: int) -> None:
-            _emit_tile(emit, (paired, TILE_ROWS, count), inputs, panel, sums, _prefetcher(emit, _FETCH_BYTES, *ahead))
+    def tile(paired: int, count: int) -> None:
+        _emit_tile(emit, (paired, TILE_ROWS, count), inputs, panel, sums, _prefetcher(emit, _FETCH_BYTES, *ahead))
 
-        counts = range(1, _VECTORS + 1)
-        emit.choose(pairs, MODES, lambda paired: emit.choose(vectors, counts, functools.partial(tile, paired)))
-
-    return operation(types.void, [types.int64, types.int64, TWO, TWO, THREE, THREE], body)
+    counts = range(1, _VECTORS + 1)
+    emit.choose(pairs, MODES, lambda paired: emit.choose(vectors, counts, functools.partial(tile, paired)))
 
 
 def _emit_tile(

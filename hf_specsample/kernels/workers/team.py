@@ -8,11 +8,10 @@ import functools
 from typing import Any
 
 from numba import types
-from numba.extending import intrinsic
 
 from .compiling import compiled, helper
 from .emitter import I64, Emitter
-from .intrinsics import launch, operation, record_at
+from .intrinsics import INT, launch, operation, record_at
 from .jobs import TEAM
 
 _OFFER, _INSIDE, _IS_OVER = (TEAM.fields[name][1] for name in ("offer", "inside", "is_over"))  # type: ignore[index]
@@ -47,17 +46,11 @@ def _help(address: int) -> None:
             taken = offer
 
 
-@intrinsic
-def _add(_: Any, address: Any, amount: Any) -> Any:
-    def body(emit: Emitter, address: Any, amount: Any) -> None:
-        emit.builder.atomic_rmw("add", emit.builder.inttoptr(address, I64.as_pointer()), amount, "seq_cst")
-
-    return operation(types.void, [types.int64] * 2, body)
+@operation(types.void, INT, INT)
+def _add(emit: Emitter, address: Any, amount: Any) -> None:
+    emit.builder.atomic_rmw("add", emit.builder.inttoptr(address, I64.as_pointer()), amount, "seq_cst")
 
 
-@intrinsic
-def _read(_: Any, address: Any) -> Any:
-    def body(emit: Emitter, address: Any) -> Any:
-        return emit.builder.load_atomic(emit.builder.inttoptr(address, I64.as_pointer()), "seq_cst", 8)
-
-    return operation(types.int64, [types.int64], body)
+@operation(INT, INT)
+def _read(emit: Emitter, address: Any) -> Any:
+    return emit.builder.load_atomic(emit.builder.inttoptr(address, I64.as_pointer()), "seq_cst", 8)

@@ -5,7 +5,6 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from .emitter import (
     BFLOAT16,
@@ -27,7 +26,7 @@ from .emitter import (
     Emitter,
     constant,
 )
-from .intrinsics import THREE, TWO, operation
+from .intrinsics import AS_GIVEN, INT, THREE, TWO, operation
 from .vectors import VECTOR
 
 STEP = 32  # weights of one row taken in one iteration
@@ -41,20 +40,16 @@ _NEAR = 4 * LINE  # how far ahead a weight row is brought into the first-level c
 _HIGH_HALF = -(1 << 16)  # of a 32-bit word
 
 
-@intrinsic(prefer_literal=True)
-def add_dots(_: Any, storage: Any, rows: Any, weights: Any, inputs: Any, sums: Any, ahead: Any) -> Any:
+@operation(types.void, AS_GIVEN, INT, THREE, INT, INT, TWO)
+def add_dots(emit: Emitter, storage: int, rows: ir.Value, weights: Any, inputs: Any, sums: Any, ahead: Any) -> None:
     """Add the products of `PANEL` weight rows and `rows` input rows to `sums`, [PANEL, rows, LANES].
 
     `weights` is (address, bytes a row, steps), `inputs` the address of [steps, rows, STEP], and `ahead` is
     (address, bytes): for each `STREAMS` cache lines of weights read, every stream's prefetch moves that far on.
     """
-
-    def body(emit: Emitter, storage: int, rows: ir.Value, weights: Any, inputs: Any, sums: Any, ahead: Any) -> None:
-        for count in range(1, GROUP + 1):
-            with emit.builder.if_then(emit.builder.icmp_signed("==", rows, I64(count))):
-                _emit_dots(emit, storage, count, weights, emit.pointer(inputs), emit.pointer(sums), ahead)
-
-    return operation(types.void, [storage, types.int64, THREE, types.int64, types.int64, TWO], body)
+    for count in range(1, GROUP + 1):
+        with emit.builder.if_then(emit.builder.icmp_signed("==", rows, I64(count))):
+            _emit_dots(emit, storage, count, weights, emit.pointer(inputs), emit.pointer(sums), ahead)
 
 
 def _emit_dots(emit: Emitter, storage: int, rows: int, weights: Any, inputs: Any, sums: Any, ahead: Any) -> None:
@@ -118,59 +113,48 @@ def _weights(emit: Emitter, storage: int, step: ir.Value, vector: int, odd: ir.V
     return builder.bitcast(bits, FLOATS)
 
 
-@intrinsic(prefer_literal=True)
-def pack_step(_: Any, storage: Any, numbers: Any, source: Any, home: Any) -> Any:
+@operation(types.void, AS_GIVEN, INT, INT, INT)
+def pack_step(emit: Emitter, storage: int, numbers: ir.Value, source: ir.Value, home: ir.Value) -> None:
     """Copy `STEP` inputs, stored as `numbers`, in the form and order in which `add_dots` takes the weights."""
 
-    def body(emit: Emitter, storage: int, numbers: ir.Value, source: ir.Value, home: ir.Value) -> None:
-        def case(known: int) -> None:
-            for vector in range(1 if known == PAIRS else STEP // LANES):
-                if storage == INT8:
-                    value = emit.widen(known, emit.at(emit.pointer(source), vector * LANES * ITEM_BYTES[known]))
-                else:
-                    value = _weights(emit, known, emit.pointer(source), vector, constant(INTS, _HIGH_HALF))
-                emit.store(value, emit.at(emit.pointer(home), vector * VECTOR_BYTES))
+    def case(known: int) -> None:
+        for vector in range(1 if known == PAIRS else STEP // LANES):
+            if storage == INT8:
+                value = emit.widen(known, emit.at(emit.pointer(source), vector * LANES * ITEM_BYTES[known]))
+            else:
+                value = _weights(emit, known, emit.pointer(source), vector, constant(INTS, _HIGH_HALF))
+            emit.store(value, emit.at(emit.pointer(home), vector * VECTOR_BYTES))
 
-        emit.choose(numbers if storage == INT8 else storage, NUMBERS, case)
-
-    return operation(types.void, [storage, types.int64, types.int64, types.int64], body)
+    emit.choose(numbers if storage == INT8 else storage, NUMBERS, case)
 
 
-@intrinsic
-def sum_each(_: Any, address: Any, stride: Any) -> Any:
+@operation(VECTOR, INT, INT)
+def sum_each(emit: Emitter, address: ir.Value, stride: ir.Value) -> ir.Value:
     """The sums of `LANES` vectors that lie `stride` bytes apart, as one vector."""
-
-    def body(emit: Emitter, address: ir.Value, stride: ir.Value) -> ir.Value:
-        vectors = [emit.load(emit.at(emit.pointer(address), index, stride)) for index in range(LANES)]
-        evens, odds = range(0, 2 * LANES, 2), range(1, 2 * LANES, 2)
-        while len(vectors) > 1:
-            pairs = zip(vectors[::2], vectors[1::2], strict=True)
-            vectors = [emit.builder.fadd(emit.shuffle(*pair, evens), emit.shuffle(*pair, odds)) for pair in pairs]
-        return vectors[0]
-
-    return operation(VECTOR, [types.int64, types.int64], body)
+    vectors = [emit.load(emit.at(emit.pointer(address), index, stride)) for index in range(LANES)]
+    evens, odds = range(0, 2 * LANES, 2), range(1, 2 * LANES, 2)
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [emit.builder.fadd(emit.shuffle(*pair, evens), emit.shuffle(*pair, odds)) for pair in pairs]
+    return vectors[0]
 
 
-@intrinsic(prefer_literal=True)
-def add_multiples(_: Any, storage: Any, rows: Any, weights: Any, factors: Any, sums: Any) -> Any:
+@operation(types.void, AS_GIVEN, INT, THREE, INT, TWO)
+def add_multiples(emit: Emitter, storage: int, rows: ir.Value, weights: Any, factors: Any, sums: Any) -> None:
     """Add `DEPTH` weight rows, times `factors`, [rows, DEPTH], to each of `rows` rows of sums.
 
     `weights` is (address, bytes a row, vectors), and `sums` is (address, bytes a row).
     """
-
-    def body(emit: Emitter, storage: int, rows: ir.Value, weights: Any, factors: Any, sums: Any) -> None:
-        builder = emit.builder
-        (address, stride, vectors), (sums, sums_stride) = weights, sums
-        with cgutils.for_range(builder, vectors) as vector:
-            column = emit.at(emit.pointer(address), vector.index, LANES * ITEM_BYTES[storage])
-            lines = [emit.widen(storage, emit.at(column, line, stride)) for line in range(DEPTH)]
-            for line in range(DEPTH):
-                emit.prefetch(emit.at(column, DEPTH + line, stride))
-            with cgutils.for_range(builder, rows) as row:
-                home = emit.at(emit.at(emit.pointer(sums), row.index, sums_stride), vector.index, VECTOR_BYTES)
-                total, own = emit.load(home), emit.at(emit.pointer(factors), row.index, 4 * DEPTH)
-                for index, line in enumerate(lines):
-                    total = emit.multiply_add(line, emit.broadcast(emit.load(emit.at(own, 4 * index), FLOAT)), total)
-                emit.store(total, home)
-
-    return operation(types.void, [storage, types.int64, THREE, types.int64, TWO], body)
+    builder = emit.builder
+    (address, stride, vectors), (sums, sums_stride) = weights, sums
+    with cgutils.for_range(builder, vectors) as vector:
+        column = emit.at(emit.pointer(address), vector.index, LANES * ITEM_BYTES[storage])
+        lines = [emit.widen(storage, emit.at(column, line, stride)) for line in range(DEPTH)]
+        for line in range(DEPTH):
+            emit.prefetch(emit.at(column, DEPTH + line, stride))
+        with cgutils.for_range(builder, rows) as row:
+            home = emit.at(emit.at(emit.pointer(sums), row.index, sums_stride), vector.index, VECTOR_BYTES)
+            total, own = emit.load(home), emit.at(emit.pointer(factors), row.index, 4 * DEPTH)
+            for index, line in enumerate(lines):
+                total = emit.multiply_add(line, emit.broadcast(emit.load(emit.at(own, 4 * index), FLOAT)), total)
+            emit.store(total, home)

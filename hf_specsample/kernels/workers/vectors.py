@@ -7,13 +7,12 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
 
-from .emitter import FLOATS, INTS, LANES, NUMBERS, Emitter, constant
-from .intrinsics import operation, reading, writing
+from .emitter import FLOATS, INTS, NUMBERS, ROUNDER, Emitter, constant
+from .intrinsics import AS_GIVEN, INT, operation
 
 _SMALLEST_POWER = -60.0  # exp is 0 below this, so that its products stay clear of the slow subnormal numbers
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float32's low bits
 _LN2_PARTS = (0.693359375, math.log(2) - 0.693359375)  # the first is short enough to multiply exactly
 _TERMS = 8  # of exp's series, for float32's precision
 
@@ -33,9 +32,9 @@ class _VectorModel(models.PrimitiveModel):
 
 
 def _define_operator(symbol: Callable[..., Any], instruction: str) -> None:
-    @intrinsic
-    def apply(_: Any, left: Any, right: Any) -> Any:
-        return operation(VECTOR, [VECTOR, VECTOR], lambda emit, *both: getattr(emit.builder, instruction)(*both))
+    @operation(VECTOR, VECTOR, VECTOR)
+    def apply(emit: Emitter, left: ir.Value, right: ir.Value) -> ir.Value:
+        return getattr(emit.builder, instruction)(left, right)
 
     @overload(symbol)
     def implement(left, right):  # type: ignore[no-untyped-def]  # Numba compares the annotations with the lambda's
@@ -46,74 +45,43 @@ _define_operator(operator.add, "fadd")
 _define_operator(operator.sub, "fsub")
 _define_operator(operator.mul, "fmul")
 
-
-@intrinsic(prefer_literal=True)
-def load(_: Any, storage: Any, address: Any, index: Any) -> Any:
-    return reading(VECTOR, storage, vector=True)
-
-
-@intrinsic(prefer_literal=True)
-def store(_: Any, storage: Any, address: Any, index: Any, vector: Any) -> Any:
-    return writing(VECTOR, storage)
+store = operation(types.void, AS_GIVEN, INT, INT, VECTOR)(Emitter.write)
+spread = operation(VECTOR, types.float32)(Emitter.broadcast)
+larger = operation(VECTOR, VECTOR, VECTOR)(Emitter.larger)
 
 
-@intrinsic
-def rounded(_: Any, storage: Any, vector: Any) -> Any:
+@operation(VECTOR, AS_GIVEN, INT, INT)
+def load(emit: Emitter, storage: ir.Value | int, address: ir.Value, index: ir.Value) -> ir.Value:
+    return emit.read(storage, address, index, vector=True)
+
+
+@operation(VECTOR, INT, VECTOR)
+def rounded(emit: Emitter, storage: ir.Value, vector: ir.Value) -> ir.Value:
     """As if stored and loaded again, which is what torch does between two operations."""
-
-    def body(emit: Emitter, storage: ir.Value, vector: ir.Value) -> ir.Value:
-        return emit.choose(storage, NUMBERS, lambda known: emit.as_float(emit.narrow(known, vector)))
-
-    return operation(VECTOR, [types.int64, VECTOR], body)
+    return emit.choose(storage, NUMBERS, lambda known: emit.as_float(emit.narrow(known, vector)))
 
 
-@intrinsic
-def spread(_: Any, scalar: Any) -> Any:
-    return operation(VECTOR, [types.float32], Emitter.broadcast)
+@operation(types.float32, VECTOR)
+def largest_lane(emit: Emitter, vector: ir.Value) -> ir.Value:
+    return emit.fold_lanes(vector, emit.larger)
 
 
-@intrinsic
-def larger(_: Any, left: Any, right: Any) -> Any:
-    return operation(VECTOR, [VECTOR, VECTOR], _larger)
+@operation(types.float32, VECTOR)
+def sum_lanes(emit: Emitter, vector: ir.Value) -> ir.Value:
+    return emit.fold_lanes(vector, emit.builder.fadd)
 
 
-@intrinsic
-def largest_lane(_: Any, vector: Any) -> Any:
-    def body(emit: Emitter, vector: ir.Value) -> ir.Value:
-        return emit.fold_lanes(vector, lambda left, right: _larger(emit, left, right))
-
-    return operation(types.float32, [VECTOR], body)
-
-
-@intrinsic
-def sum_lanes(_: Any, vector: Any) -> Any:
-    return operation(types.float32, [VECTOR], lambda emit, vector: emit.fold_lanes(vector, emit.builder.fadd))
-
-
-@intrinsic
-def exp(_: Any, vector: Any) -> Any:
-    """For numbers up to 0."""
-    return operation(VECTOR, [VECTOR], _exp)
-
-
-@intrinsic
-def silu(_: Any, vector: Any) -> Any:
-    def body(emit: Emitter, x: ir.Value) -> ir.Value:
-        builder, one = emit.builder, constant(FLOATS, 1)
-        decay = _exp(emit, builder.fneg(emit.call(f"llvm.fabs.v{LANES}f32", FLOATS, x)))
-        above = builder.select(builder.fcmp_ordered(">", x, constant(FLOATS, 0)), x, builder.fmul(x, decay))
-        return builder.fdiv(above, builder.fadd(one, decay))
-
-    return operation(VECTOR, [VECTOR], body)
-
-
-def _larger(emit: Emitter, left: ir.Value, right: ir.Value) -> ir.Value:
-    return emit.builder.select(emit.builder.fcmp_ordered(">", left, right), left, right)
+@operation(VECTOR, VECTOR)
+def silu(emit: Emitter, x: ir.Value) -> ir.Value:
+    builder, one = emit.builder, constant(FLOATS, 1)
+    decay = _exp(emit, builder.fneg(emit.magnitude(x)))
+    above = builder.select(builder.fcmp_ordered(">", x, constant(FLOATS, 0)), x, builder.fmul(x, decay))
+    return builder.fdiv(above, builder.fadd(one, decay))
 
 
 def _exp(emit: Emitter, x: ir.Value) -> ir.Value:
-    """2 ** whole * exp(rest), where x = whole * ln 2 + rest."""
-    builder, rounder = emit.builder, constant(FLOATS, _ROUNDER)
+    """For numbers up to 0: 2 ** whole * exp(rest), where x = whole * ln 2 + rest."""
+    builder, rounder = emit.builder, constant(FLOATS, ROUNDER)
     shifted = emit.multiply_add(x, constant(FLOATS, 1 / math.log(2)), rounder)
     whole, rest = builder.fsub(shifted, rounder), x
     for part in _LN2_PARTS:
@@ -126,3 +94,6 @@ def _exp(emit: Emitter, x: ir.Value) -> ir.Value:
     result = builder.fmul(series, builder.bitcast(power_of_two, FLOATS))
     vanishes = builder.fcmp_ordered("<", x, constant(FLOATS, _SMALLEST_POWER))
     return builder.select(vanishes, constant(FLOATS, 0), result)
+
+
+exp = operation(VECTOR, VECTOR)(_exp)
