@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal, get_args
 
@@ -67,26 +67,19 @@ class SpeculativeConfig:
                 object.__setattr__(self, name, int(value))  # it may be one of NumPy's
 
 
-def as_config(value: SpeculativeConfig | Mapping[str, Any] | None) -> SpeculativeConfig:
+def options_in(value: SpeculativeConfig | Mapping[str, Any] | None) -> dict[str, Any]:
+    """The options that `value` sets, checked: a dict's keys, or a config's fields that are not at their defaults."""
+    defaults = vars(SpeculativeConfig())
     if isinstance(value, SpeculativeConfig):
-        return value
+        return {name: getattr(value, name) for name in defaults if getattr(value, name) != defaults[name]}
     if value is None:
-        return SpeculativeConfig()
+        return {}
     if not isinstance(value, Mapping):
         raise TypeError(f"speculative_config must be a SpeculativeConfig, a dict or None, not {type(value).__name__}")
-    known = [field.name for field in fields(SpeculativeConfig)]
-    if unknown := [name for name in value if name not in known]:
-        raise TypeError(f"speculative_config has no option {unknown[0]!r}; the options are {', '.join(known)}")
-    return SpeculativeConfig(**value)
-
-
-def options_in(value: SpeculativeConfig | Mapping[str, Any] | None) -> dict[str, Any]:
-    """The options that `value` sets: a dict's keys, or the fields of a config that are not at their defaults."""
-    config = as_config(value)
-    if isinstance(value, Mapping):
-        return {name: getattr(config, name) for name in value}
-    chosen = [field.name for field in fields(SpeculativeConfig) if getattr(config, field.name) != field.default]
-    return {name: getattr(config, name) for name in chosen}
+    if unknown := [name for name in value if name not in defaults]:
+        raise TypeError(f"speculative_config has no option {unknown[0]!r}; the options are {', '.join(defaults)}")
+    config = SpeculativeConfig(**value)
+    return {name: getattr(config, name) for name in value}
 
 
 def rule_of(config: SpeculativeConfig) -> Rule:

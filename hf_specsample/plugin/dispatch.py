@@ -9,6 +9,7 @@ import torch
 import transformers as tf
 from torch import Tensor
 
+from ..config import SpeculativeConfig
 from ..engine.decode import decode
 from ..engine.request import Request
 from ..memory import memory_of
@@ -17,9 +18,9 @@ from ..runners.cpu.swap import fast_kernels
 from ..sampling.private import PrivateDraws
 from ..stats import SpeculativeStats
 from . import routing
-from .arguments import Call, take_request, take_stop_strings
-from .attachment import Attachment
-from .precedence import take_options
+from .arguments import take_request
+from .call import Call, take_stop_strings
+from .options import Options, take_seed
 
 # The model whose call is being left to stock `generate`, which may pass through that model's `enable` once more.
 _left_to_stock: contextvars.ContextVar[Any] = contextvars.ContextVar("left_to_stock", default=None)
@@ -35,14 +36,14 @@ def dispatch(
     stock: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    attached: Attachment | None = None,
+    attached: Options | None = None,
 ) -> Any:
     """Run `stock`, the `generate` that `model` would have had, with our loop in place of its own."""
     if isinstance(kwargs.get("custom_generate"), str):
         return stock(*args, **kwargs)  # a repository decodes this call, and may be an export that takes our options
     call = Call(model, stock, args, kwargs)
     if attached is None or _left_to_stock.get() is call.base:
-        attached = Attachment()
+        attached = {}
     if _is_ours(call.kwargs.get("custom_generate")) or not (attached or call.speculates()):
         return stock(*args, **{name: value for name, value in kwargs.items() if name != "speculative_config"})
     streamer = None if call.kwargs.get("streamer") is None else _Stream(call.kwargs["streamer"])
@@ -57,18 +58,13 @@ def dispatch(
     return output
 
 
-def _route(
-    call: Call, stock: Callable[..., Any], streamer: "_Stream | None", attached: Attachment
-) -> tuple[Request, Any]:
+def _route(call: Call, stock: Callable[..., Any], streamer: "_Stream | None", attached: Options) -> tuple[Request, Any]:
     if streamer is not None:
         call.kwargs["streamer"] = streamer
-    config, refusal = take_options(call, attached)
     if reason := routing.why_untouched(call):
-        request = Request(call.base, config)
+        request = Request(call.base, SpeculativeConfig(seed=take_seed(call, attached)))
         return request, _run_stock(call, stock, request, reason)
-    request = take_request(call, config)
-    if refusal is not None:
-        request.fall_back(refusal)
+    request = take_request(call, attached)
     if reason := routing.why_without_draft(call):
         return request, _run_stock(call, stock, request, reason)
     request.streamer = streamer

@@ -11,6 +11,7 @@ from ..memory import memory_of
 from ..runners import compat
 from .attachment import Attachment, attach
 from .dispatch import dispatch
+from .options import Options
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -97,15 +98,15 @@ class _Enabled:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.model
-        return dispatch(model, self._stock(model), args, kwargs, self.attached or _attached(model))
+        return dispatch(model, self._stock(model), args, kwargs, self.attached.as_options() or _attached(model))
 
     def _stock(self, model: Any) -> Any:
         return self.previous or type(model).generate.__get__(model)
 
 
-def _attached(model: torch.nn.Module) -> Attachment | None:
+def _attached(model: torch.nn.Module) -> Options:
     enabled = vars(compat.base_model(model)).get("generate")
-    return enabled.attached if isinstance(enabled, _Enabled) else None
+    return enabled.attached.as_options() if isinstance(enabled, _Enabled) else {}
 
 
 def _parts(model: torch.nn.Module) -> list[torch.nn.Module]:

@@ -4,7 +4,7 @@ import transformers as tf
 
 from ..drafters.heads.kinds import is_head
 from ..runners import compat
-from .arguments import Call
+from .call import Call
 
 
 def why_untouched(call: Call) -> str | None:

@@ -9,7 +9,7 @@ from scipy.stats import chisquare
 
 import hf_specsample
 from hf_specsample.engine.sampler import Sampler
-from hf_specsample.plugin.checkpoints.named import prediction_layers
+from hf_specsample.plugin.checkpoints.named import named_draft
 from hf_specsample.sampling.noise import Randomness
 
 from .. import toys
@@ -68,7 +68,7 @@ def with_head(request):
         return heads.gemma4(**sizes)
     if request.param == "mtp":
         target, _ = heads.with_mtp(**sizes)
-        return target, prediction_layers(target)
+        return target, named_draft("mtp", target)
     head = (
         heads.eagle3(layer=sizes, taps=(0, 1, 1))
         if request.param == "eagle3"

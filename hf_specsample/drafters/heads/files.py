@@ -9,31 +9,25 @@ from typing import Any
 
 import safetensors
 import torch
-import transformers as tf
 from torch import Tensor, nn
 
 from ...config import is_count
+from ...location import Location
 from ...runners import compat
 
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _NAMED = 4  # tensors in an error message
 
 
-class Saved:
-    """A folder or Hub repository. Tensors are named without the `model.` that some trainers put first."""
+class Saved(Location):
+    """Tensors are named without the `model.` that some trainers put first."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def path(self, file: str) -> str | None:
-        try:
-            return tf.utils.cached_file(self.name, file)
-        except OSError:
-            return None
+    @classmethod
+    def at(cls, location: Location) -> "Saved":
+        return cls(location.name, location.trust_remote_code, location.options)
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
-        if (path := self.path("config.json")) is None:
+        if (path := self.file("config.json")) is None:
             raise OSError(f"{self.name!r} has no config.json, so it holds no head")
         return self._json(path)
 
@@ -46,9 +40,6 @@ class Saved:
     def dtype(self) -> torch.dtype:
         """That of its largest tensor."""
         return max(self._headers.values(), key=Tensor.numel).dtype
-
-    def has_weights(self) -> bool:
-        return any(self.path(file) or self.path(f"{file}.index.json") for file in _WEIGHTS)
 
     @functools.cached_property
     def _headers(self) -> dict[str, Tensor]:
@@ -72,13 +63,12 @@ class Saved:
         return tensors
 
     def _weight_files(self) -> list[str]:
-        for file in _WEIGHTS:
-            if path := self.path(file):
-                return [path]
-            if index := self.path(f"{file}.index.json"):
-                shards = sorted(set(self._json(index).get("weight_map", {}).values()))
-                return [self.path(shard) or f"{self.name}/{shard}" for shard in shards]  # a missing one fails by name
-        return []
+        if (path := self.weights_file()) is None:
+            return []
+        if not path.endswith(".index.json"):
+            return [path]
+        shards = sorted(set(self._json(path).get("weight_map", {}).values()))
+        return [self.file(shard) or f"{self.name}/{shard}" for shard in shards]  # a missing one fails by name
 
     @staticmethod
     def _json(path: str) -> dict[str, Any]:

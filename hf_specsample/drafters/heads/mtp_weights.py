@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 import transformers as tf
 
 from ... import atomic
+from ...location import Location
 from ...runners import compat
 from ...runners.views import view_of
 from . import fp8
@@ -33,16 +35,16 @@ def skeleton(target: tf.PreTrainedModel) -> Any:
         return _alone(compat.new_mtp(_declaring(target))).to(target.dtype)
 
 
-def load(target: tf.PreTrainedModel, device: torch.device) -> Any:
+def load(target: tf.PreTrainedModel, location: Location, device: torch.device) -> Any:
     """The layers alone: the drafter borrows whichever embedding and output layer the target then has."""
-    name = target.config.name_or_path
+    name = location.name
     require_layers(name or type(target).__name__, target.config)
-    if not name or not Saved(name).has_weights():
+    if not name or not location.weights_file():
         place = f"{name!r} has none" if name else "this one was not loaded from one"
         raise ValueError(f"multi-token prediction layers are read from the target's checkpoint, and {place}")
     view = _declaring(target)
     try:
-        with _unquantised(Saved(name), view) as source:
+        with _unquantised(Saved.at(location), view) as source:
             view.config.name_or_path = source
             return _alone(compat.load_mtp(view, device)).eval()
     except RuntimeError as error:
@@ -61,7 +63,8 @@ def _unquantised(saved: Saved, view: tf.PreTrainedModel) -> Iterator[str]:
     quantisation = saved.config.get("quantization_config") or text.get("quantization_config") or {}
     tensors = saved.matching("|".join(compat.mtp_patterns(view))) if quantisation else {}
     if not any(map(fp8.is_narrow, tensors.values())):
-        yield saved.name
+        # By its name alone, transformers would read the main branch in the default cache.
+        yield os.path.dirname(saved.file(tf.CONFIG_NAME) or "") if saved.options else saved.name
         return
     try:
         tensors = fp8.widened(tensors, quantisation.get("weight_block_size"), view.config.dtype)

@@ -12,12 +12,11 @@ import transformers as tf
 from accelerate.hooks import remove_hook_from_module
 
 from ...drafters.heads.files import listed
+from ...location import Location
 from ...runners import compat
-from .location import Location
 
 _CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_MODEL_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _PREFIX = "base_model.model."
 
 
@@ -31,7 +30,8 @@ class Adapter:
     @classmethod
     def at(cls, location: Location) -> "Adapter | None":
         """None for a whole model. transformers itself loads an adapter that lies beside one."""
-        if (config_path := location.file(_CONFIG)) is None or _has_model(location):
+        config_path = location.file(_CONFIG)
+        if config_path is None or (location.file(tf.CONFIG_NAME) and location.weights_file()):
             return None
         try:
             import peft  # noqa: F401 (before the base's weights are read for nothing)
@@ -104,11 +104,6 @@ class Adapter:
 
 def _is_plain_lora(config: Any) -> bool:
     return config.peft_type == "LORA" and not config.use_dora and config.init_lora_weights in (True, False, "gaussian")
-
-
-def _has_model(location: Location) -> bool:
-    indexes = [f"{name}.index.json" for name in _MODEL_WEIGHTS]
-    return bool(location.file(tf.CONFIG_NAME) and location.file(*indexes, *_MODEL_WEIGHTS))
 
 
 def _bring_in(module: torch.nn.Module) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import transformers as tf
 
+from ...location import Location, Name
 from .adapters import Adapter
-from .location import Location, Name
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
@@ -53,10 +53,6 @@ class Checkpoint:
     def weights(self) -> Location:
         return self.location if self.adapter is None else self.adapter.base
 
-    @property
-    def base(self) -> str:
-        return self.weights.name
-
     def tokenizer(self) -> Any:
         """An adapter's own or else its base's. None if neither has one."""
         return (self.location if self.location.has_tokenizer() else self.weights).tokenizer()
@@ -84,7 +80,7 @@ class Checkpoint:
 
     def generation_config(self) -> tf.GenerationConfig:
         try:
-            return tf.GenerationConfig.from_pretrained(self.base, **self.weights.options)
+            return tf.GenerationConfig.from_pretrained(self.weights.name, **self.weights.options)
         except OSError:  # none was saved
             return tf.GenerationConfig.from_model_config(self.config)
 

@@ -7,13 +7,13 @@ import torch
 import transformers as tf
 
 from ...drafters.heads.kinds import require_fit
+from ...location import Location
 from ...memory import memory_of
 from ...notices import log
 from ...sampling.private import PrivateDraws
 from ..tokenizers import same_tokens
 from .checkpoint import Checkpoint
 from .heads import HeadCheckpoint, find_head
-from .location import Location
 
 
 class TokenizerMismatch(ValueError):
@@ -24,6 +24,7 @@ class TokenizerMismatch(ValueError):
 class SavedDraft:
     """A model, an adapter or a head that has been checked against its target."""
 
+    name: str
     checkpoint: Checkpoint | HeadCheckpoint
     tokenizer: Any  # None if it shares the target's
     target_tokenizer: Any
@@ -35,7 +36,7 @@ class SavedDraft:
         """A draft that is saved without a tokenizer is taken to share the target's, which is None if unknown."""
         if (head := find_head(location)) is not None:
             require_fit(head.skeleton("auto"), target)
-            return cls(head, None, target_tokenizer)
+            return cls(location.name, head, None, target_tokenizer)
         checkpoint = Checkpoint.at(location)
         tokenizer = checkpoint.tokenizer()
         if tokenizer is not None and target_tokenizer is not None:
@@ -44,14 +45,7 @@ class SavedDraft:
             elif not other_tokenizer:
                 names = f"the draft {location} and the target {target.name_or_path!r}"
                 raise TokenizerMismatch(f"{names} have different tokenizers")
-        return cls(checkpoint, tokenizer, target_tokenizer)
-
-    @property
-    def name(self) -> str:
-        return self.checkpoint.name
-
-    def skeleton(self, dtype: torch.dtype | str) -> Any:
-        return self.checkpoint.skeleton(dtype)
+        return cls(location.name, checkpoint, tokenizer, target_tokenizer)
 
     def load(self, target: tf.PreTrainedModel, device: Any, dtype: torch.dtype | str) -> torch.nn.Module:
         """What it returns must not refer to `target`, which would then never be freed."""

@@ -8,79 +8,57 @@ from typing import Any
 import torch
 import transformers as tf
 
-from ...drafters.heads import dflash_layouts, eagle3_layouts, mtp_weights
+from ...drafters.heads import dflash_layouts, eagle3_layouts
 from ...drafters.heads.files import Saved, listed
+from ...location import Location
 from ...runners import compat
 from .checkpoint import Checkpoint
-from .location import Location
 
 _SIGNS = ("draft_vocab_size", "eagle_config", "dflash_config", "speculators_model_type", "medusa_num_heads")
 _HEAD_CLASS = re.compile("eagle(?!.*generation)|dflash|speculator", re.IGNORECASE)  # not the Eagle vision models
 
 
-class _SavedAt(Saved):
-    def __init__(self, location: Location) -> None:
-        super().__init__(location.name)
-        self.location = location
-
-    def path(self, file: str) -> str | None:
-        return self.location.file(file)
-
-
 @dataclass(frozen=True)
 class HeadCheckpoint:
-    name: str
-    saved: _SavedAt
+    location: Saved
     layouts: Any  # the module that reads its kind; None for a Gemma 4 assistant, which transformers reads
 
     def skeleton(self, dtype: torch.dtype | str) -> Any:
         """The head with no memory behind its weights."""
         if self.layouts is None:
-            return Checkpoint.at(self.saved.location).skeleton(dtype)
-        return self.layouts.skeleton(self.saved).to(self.saved.dtype if dtype == "auto" else dtype)
+            return Checkpoint.at(self.location).skeleton(dtype)
+        return self.layouts.skeleton(self.location).to(self.location.dtype if dtype == "auto" else dtype)
 
     def load(self, *, device_map: dict[str, Any], dtype: torch.dtype | str) -> torch.nn.Module:
+        saved = self.location
         if self.layouts is not None:
-            head = self.layouts.load(self.saved, None if dtype == "auto" else dtype).to(device_map[""])
-            head.name_or_path = self.name
+            head = self.layouts.load(saved, None if dtype == "auto" else dtype).to(device_map[""])
+            head.name_or_path = saved.name
             return head
-        kind = compat.head_class(compat.GEMMA_ASSISTANTS[self.saved.config["model_type"]])
-        head, report = self.saved.location.load(kind, device_map=device_map, dtype=dtype, output_loading_info=True)
+        kind = compat.head_class(compat.GEMMA_ASSISTANTS[saved.config["model_type"]])
+        head, report = saved.load(kind, device_map=device_map, dtype=dtype, output_loading_info=True)
         if missing := report["missing_keys"]:
-            raise ValueError(f"the head {self.name!r} lacks weights: {listed(missing)}")
+            raise ValueError(f"the head {saved.name!r} lacks weights: {listed(missing)}")
         return head
-
-
-class PredictionLayers:
-    """The draft that is named "mtp", before its target is loaded."""
-
-    name = "mtp"
-
-    def __init__(self, target: Checkpoint) -> None:
-        mtp_weights.require_layers(target.name, target.config)
-        self._target = target
-
-    def skeleton(self, dtype: torch.dtype | str) -> Any:
-        return mtp_weights.skeleton(self._target.skeleton(dtype))
 
 
 def find_head(location: Location) -> HeadCheckpoint | None:
     """None for an ordinary model. Raises for a head that is not whole."""
-    saved = _SavedAt(location)
-    if saved.path(tf.CONFIG_NAME) is None:
+    saved = Saved.at(location)
+    if saved.file(tf.CONFIG_NAME) is None:
         return None
     config = saved.config
     if (assistant := compat.GEMMA_ASSISTANTS.get(config.get("model_type", ""))) is not None:
         compat.head_class(assistant)
-        return HeadCheckpoint(saved.name, saved, None)
+        return HeadCheckpoint(saved, None)
     is_declared = any(sign in config for sign in _SIGNS) or config.get("model_type") == compat.DFLASH_TYPE
     is_named = any(_HEAD_CLASS.search(kind) for kind in config.get("architectures") or ())
     if not (is_declared or is_named) and not _has_fc(saved):
         return None
     if eagle3_layouts.is_eagle3(saved):
-        return HeadCheckpoint(saved.name, saved, eagle3_layouts)
+        return HeadCheckpoint(saved, eagle3_layouts)
     if dflash_layouts.is_dflash(saved):
-        return HeadCheckpoint(saved.name, saved, dflash_layouts)
+        return HeadCheckpoint(saved, dflash_layouts)
     if not saved.shapes:
         raise OSError(f"the head {saved.name!r} lacks weights: it has no model.safetensors or pytorch_model.bin")
     raise ValueError(
@@ -89,10 +67,10 @@ def find_head(location: Location) -> HeadCheckpoint | None:
     )
 
 
-def _has_fc(saved: _SavedAt) -> bool:
+def _has_fc(saved: Saved) -> bool:
     """The sign of a head whose config does not say that it is one."""
     # To see the tensors of a Hub repository is to download them. One with a tokenizer is spared that for now.
-    if not os.path.isdir(saved.name) and saved.location.has_tokenizer():
+    if not os.path.isdir(saved.name) and saved.has_tokenizer():
         return False
     try:
         return "fc.weight" in saved.shapes or dflash_layouts.is_dflash(saved)

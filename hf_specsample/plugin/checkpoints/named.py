@@ -1,46 +1,36 @@
 """Drafts that are named for a target that is already loaded, each loaded once."""
 
-import copy
-import functools
 import os
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers as tf
 
+from ...config import OWN_DRAFTS
 from ...drafters.heads import mtp_weights
+from ...location import Location
 from ...memory import memory_of
 from ...notices import log
 from ...runners import compat
-from ...runners.views import view_of
 from .drafts import SavedDraft, TokenizerMismatch
-from .location import Location
 
 # The loads under way, by process, target and name: a forked child must not wait for its parent's threads.
 _loading: dict[tuple[int, int, str], threading.Event] = {}
 
 
-def named_draft(name: str, target: tf.PreTrainedModel) -> torch.nn.Module:
-    """The draft of that Hub name or folder, on the target's device. It is loaded again only if the target moves."""
-    name = settled(name)
-    return _once(name, target, functools.partial(_load, name))
-
-
-def prediction_layers(target: tf.PreTrainedModel) -> torch.nn.Module:
-    """The draft that is named "mtp"."""
-    return _once("mtp", target, _load_prediction_layers)
-
-
 def settled(name: str) -> str:
     """A name that means the same from any working directory."""
     folder = os.path.expanduser(name)
-    return os.path.abspath(folder) if os.path.isdir(folder) else name
+    return os.path.abspath(folder) if name not in OWN_DRAFTS and os.path.isdir(folder) else name
 
 
-def _once(name: str, target: tf.PreTrainedModel, load: Callable[..., torch.nn.Module]) -> torch.nn.Module:
-    """A load may take minutes, so only the calls that need this very draft wait for it."""
+def named_draft(name: str, target: tf.PreTrainedModel) -> torch.nn.Module:
+    """The draft "mtp", or that of a Hub name or folder, on the target's device. It is loaded again if the target moves.
+
+    A load may take minutes, so only the calls that need this very draft wait for it.
+    """
+    name = settled(name)
     drafts, device = memory_of(target).drafts, compat.input_device(target)
     key = os.getpid(), id(target), name
     while (kept := drafts.get(name)) is None or kept[0] != device:
@@ -50,7 +40,7 @@ def _once(name: str, target: tf.PreTrainedModel, load: Callable[..., torch.nn.Mo
             continue
         try:
             with torch.inference_mode(False):
-                drafts[name] = device, load(target, device)
+                drafts[name] = device, _load(name, target, device)
         finally:
             del _loading[key]
             done.set()
@@ -58,6 +48,12 @@ def _once(name: str, target: tf.PreTrainedModel, load: Callable[..., torch.nn.Mo
 
 
 def _load(name: str, target: tf.PreTrainedModel, device: torch.device) -> torch.nn.Module:
+    if name == "mtp":
+        checkpoint = memory_of(target).checkpoint
+        location = Location(target.config.name_or_path) if checkpoint is None else checkpoint.weights
+        layers = mtp_weights.load(target, location, device)
+        log.info("draft mtp: whole on %s", device)
+        return layers
     reads_text = not target.config.is_encoder_decoder  # drafting through text has no way to an encoder
     try:
         draft = SavedDraft.at(Location.of(name), target.config, _tokenizer_of(target), other_tokenizer=reads_text)
@@ -81,15 +77,3 @@ def _tokenizer_of(target: tf.PreTrainedModel) -> Any:
     except (OSError, ValueError, ImportError):  # it may need remote code, or a library
         log.info("could not read the target's tokenizer", exc_info=True)
         return None
-
-
-def _load_prediction_layers(target: tf.PreTrainedModel, device: torch.device) -> torch.nn.Module:
-    checkpoint = memory_of(target).checkpoint
-    if checkpoint is not None and checkpoint.weights.options:
-        # transformers reads them by the target's name alone, which leads to the main branch in the default cache.
-        target = view_of(target, compat.children(target))
-        target.config = copy.deepcopy(target.config)
-        target.config.name_or_path = os.path.dirname(checkpoint.weights.file(tf.CONFIG_NAME))
-    layers = mtp_weights.load(target, device)
-    log.info("draft mtp: whole on %s", device)
-    return layers

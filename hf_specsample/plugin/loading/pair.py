@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import torch
 
 from ... import notices
-from ...config import is_count
+from ...config import OWN_DRAFTS, is_count
 from ...drafters import copy_obstacles as obstacles
+from ...drafters.heads import mtp_weights
+from ...location import HUB_OPTIONS, Location, Name
 from ...memory import memory_of
 from ...runners import compat
 from ...runners.cpu.projections import projections_of
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.drafts import SavedDraft, TokenizerMismatch
-from ..checkpoints.heads import PredictionLayers
-from ..checkpoints.location import HUB_OPTIONS, Location, Name
-from ..checkpoints.named import prediction_layers
+from ..checkpoints.named import named_draft
 from ..entry import enable
 from .budget import Budget, Device, Footprint, label, readable
 
@@ -112,12 +112,12 @@ def load_models(
     hub_options = {name: target_options.pop(name, None) for name in HUB_OPTIONS}
     target = Checkpoint.at(Location.of(target_name, trust_remote_code, **hub_options))
     tokenizer = target.required_tokenizer()
-    drafts = [_find_draft(name, target, tokenizer, other_tokenizer) for name in draft_names if name != "self"]
+    drafts = [_find_draft(name, target, tokenizer, other_tokenizer) for name in draft_names]
 
     devices, no_copy = [draft_device] * len(drafts), None
     if planned:
         # The skeleton does not show a quantisation that is only asked for now, which rules the copy out.
-        with_copy = "self" in draft_names and target_options.get("quantization_config") is None
+        with_copy = "self" in drafts and target_options.get("quantization_config") is None
         plan = _plan(target, drafts, max_memory, dtype, cache_tokens, draft_device, with_copy=with_copy)
         devices, target_options["max_memory"], no_copy = plan
     model = target.load(device_map=None if sharded else device_map, dtype=dtype, **target_options)
@@ -126,24 +126,26 @@ def load_models(
     notices.log.info("target %s: %s", target.name, _describe(base))
     if no_copy:
         obstacles.refuse(base, no_copy)
-    loaded = []
-    for draft, device in zip(drafts, devices, strict=True):
-        if isinstance(draft, PredictionLayers):
-            prediction_layers(base)
-            loaded.append(LoadedDraft(draft.name, None, None))
-        else:
-            device = compat.input_device(base) if device is None else device
-            loaded.append(LoadedDraft(draft.name, draft.load(base, device, dtype), draft.tokenizer))
-    for place, name in enumerate(draft_names):
-        if name == "self":
-            loaded.insert(place, LoadedDraft("self", None, None))
+    loaded = [_load_draft(draft, base, device, dtype) for draft, device in zip(drafts, devices, strict=True)]
     return Models(enable(model), loaded, tokenizer)
 
 
-def _find_draft(name: Name, target: Checkpoint, tokenizer: Any, other_tokenizer: bool) -> SavedDraft | PredictionLayers:
-    if name == PredictionLayers.name:
-        return PredictionLayers(target)
+def _find_draft(name: Name, target: Checkpoint, tokenizer: Any, other_tokenizer: bool) -> SavedDraft | str:
+    """A draft that comes from the target stays a name."""
+    if name == "mtp":
+        mtp_weights.require_layers(target.name, target.config)
+    if name in OWN_DRAFTS:
+        return str(name)
     return SavedDraft.at(target.location.other(name), target.config, tokenizer, other_tokenizer=other_tokenizer)
+
+
+def _load_draft(draft: SavedDraft | str, target: Any, device: Any, dtype: torch.dtype | str) -> LoadedDraft:
+    if isinstance(draft, SavedDraft):
+        device = compat.input_device(target) if device is None else device
+        return LoadedDraft(draft.name, draft.load(target, device, dtype), draft.tokenizer)
+    if draft == "mtp":
+        named_draft(draft, target)
+    return LoadedDraft(draft, None, None)
 
 
 def _as_dtype(dtype: Any) -> torch.dtype | str:
@@ -155,7 +157,7 @@ def _as_dtype(dtype: Any) -> torch.dtype | str:
 
 def _plan(
     target: Checkpoint,
-    drafts: list[SavedDraft | PredictionLayers],
+    drafts: list[SavedDraft | str],
     max_memory: Mapping[Device, int | str] | None,
     dtype: torch.dtype | str,
     cache_tokens: int,
@@ -165,19 +167,27 @@ def _plan(
 ) -> tuple[list[Any], dict[Device, int], str | None]:
     """Each draft's device, the bytes left for the target's weights, and why its 4-bit copy has no room, if so."""
     budget = Budget(max_memory)
-    skeletons = [checkpoint.skeleton(dtype) for checkpoint in (target, *drafts)]
-    sizes = [Footprint.of(skeleton, cache_tokens) for skeleton in skeletons]
-    devices = [
-        budget.place_draft(draft.name, size, draft_device) for draft, size in zip(drafts, sizes[1:], strict=True)
-    ]
-    no_copy = _plan_copy(budget, skeletons[0], sizes[0]) if with_copy else None
-    room = budget.for_target(target.name, sizes[0])
+    skeleton = target.skeleton(dtype)
+    size = Footprint.of(skeleton, cache_tokens)
+    devices, caches = [draft_device] * len(drafts), size.cache
+    for index, draft in enumerate(drafts):
+        if isinstance(draft, SavedDraft):
+            name, draft_skeleton = draft.name, draft.checkpoint.skeleton(dtype)
+        elif draft == "mtp":
+            name, draft_skeleton = draft, mtp_weights.skeleton(skeleton)
+        else:
+            continue
+        draft_size = Footprint.of(draft_skeleton, cache_tokens)
+        devices[index] = budget.place_draft(name, draft_size, draft_device)
+        caches += draft_size.cache
+    no_copy = _plan_copy(budget, skeleton, size) if with_copy else None
+    room = budget.for_target(target.name, size)
     notices.log.info(
         "keeping %s for the caches of %d tokens; the target's %s of weights may use %s",
-        readable(sum(size.cache for size in sizes)),
+        readable(caches),
         cache_tokens,
-        readable(sizes[0].weights),
-        ", ".join(f"{readable(size)} on {label(device)}" for device, size in room.items()),
+        readable(size.weights),
+        ", ".join(f"{readable(left)} on {label(device)}" for device, left in room.items()),
     )
     return devices, room, no_copy
 

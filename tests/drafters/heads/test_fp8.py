@@ -10,6 +10,7 @@ import torch
 import transformers as tf
 
 from hf_specsample.drafters.heads import mtp_weights
+from hf_specsample.location import Location
 from hf_specsample.runners import compat
 
 from . import toys
@@ -40,7 +41,7 @@ def quantise(target, block, ending="_scale_inv", only=""):
 
 
 def assert_rounded(target, made):
-    loaded = mtp_weights.load(target, CPU).layers.state_dict()
+    loaded = mtp_weights.load(target, Location(target.config.name_or_path), CPU).layers.state_dict()
     for name, expected in made.layers.state_dict().items():
         assert (loaded[name] - expected).norm() <= 0.04 * expected.norm(), name
 
@@ -68,4 +69,4 @@ def test_weights_without_a_known_scale_are_refused():
     target, _ = toys.with_mtp()
     quantise(target, [4, 4], "_factor")
     with pytest.raises(ValueError, match=r"layers\.2\..* is quantised in an unknown way"):
-        mtp_weights.load(target, CPU)
+        mtp_weights.load(target, Location(target.config.name_or_path), CPU)

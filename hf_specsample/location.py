@@ -12,6 +12,7 @@ Name = str | os.PathLike[str]
 _ACCESS = ("token", "cache_dir", "local_files_only", "proxies")
 HUB_OPTIONS = (*_ACCESS, "revision", "subfolder")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model")
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,10 @@ class Location:
             except OSError:
                 continue
         return None
+
+    def weights_file(self) -> str | None:
+        """A whole model's weights, or the index of their shards."""
+        return self.file(*(name + ending for name in _WEIGHT_FILES for ending in ("", ".index.json")))
 
     def load(self, kind: Any, **options: Any) -> Any:
         return kind.from_pretrained(self.name, trust_remote_code=self.trust_remote_code, **self.options, **options)
