@@ -110,7 +110,7 @@ class Emitter:
             merged.add_incoming(value, block)
         return merged
 
-    def read(self, storage: ir.Value | int, address: ir.Value, index: ir.Value, *, vector: bool = False) -> ir.Value:
+    def read(self, storage: ir.Value | int, address: ir.Value, index: ir.Value, *, vector: bool) -> ir.Value:
         """From an array of `NUMBERS`, as float32."""
 
         def case(known: int) -> ir.Value:

@@ -43,7 +43,11 @@ def operation(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], An
     return define
 
 
-read = operation(types.float32, AS_GIVEN, INT, INT)(Emitter.read)
+@operation(types.float32, AS_GIVEN, INT, INT)
+def read(emit: Emitter, storage: ir.Value | int, address: ir.Value, index: ir.Value) -> ir.Value:
+    return emit.read(storage, address, index, vector=False)
+
+
 write = operation(types.void, AS_GIVEN, INT, INT, types.float32)(Emitter.write)
 
 
