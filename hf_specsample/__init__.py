@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 from .config import SpeculativeConfig
+from .plugin.batches import generate_batch
 from .plugin.dispatch import last_stats
 from .plugin.entry import SpeculativeSamplingMixin, disable, enable, generate
 from .plugin.loading.pair import load_pair
@@ -20,6 +21,7 @@ __all__ = [
     "disable",
     "enable",
     "generate",
+    "generate_batch",
     "last_stats",
     "load_pair",
 ]

@@ -34,6 +34,8 @@ class SpeculativeConfig:
             a draft, which is loaded once for a target. A call's `assistant_model` goes before it.
         trust_hooks: Your word that the hooks on the target treat every token alike, and may see rejected ones. Without
             it, a target with a hook of yours decodes a token at a time.
+        prefix_cache: True keeps keys and values between calls, for prompts that begin alike. Write to no weight
+            through `.data` meanwhile. None keeps them only within one `generate_batch`, and in the server.
     """
 
     draft_length: int | Literal["auto"] = "auto"
@@ -43,6 +45,7 @@ class SpeculativeConfig:
     seed: int | None = None
     draft: str | None = None
     trust_hooks: bool = False
+    prefix_cache: bool | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.draft, os.PathLike):
@@ -57,6 +60,7 @@ class SpeculativeConfig:
             "seed": (self.seed is None or (is_count(self.seed) and self.seed < 2**64), "None or from 0 to 2**64 - 1"),
             "draft": (self.draft is None or is_named, 'None, "self", "mtp", a Hub name or a folder'),
             "trust_hooks": (isinstance(self.trust_hooks, bool), "True or False"),
+            "prefix_cache": (isinstance(self.prefix_cache, bool | None), "True, False or None"),
         }
         for name, (valid, expected) in checks.items():
             value = getattr(self, name)

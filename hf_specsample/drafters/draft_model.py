@@ -83,7 +83,9 @@ class DraftModel:
         while waiting := [text for text in excerpt.texts if text not in reader.rows]:
             wave = reader.wave(waiting, self._device)
             if len(wave) < len(waiting):  # the others will copy from these
-                reader.run(Excerpt.of(wave, [max(text.prompt - 1, reader.read[text] + 1) for text in wave], self._device))
+                reader.run(
+                    Excerpt.of(wave, [max(text.prompt - 1, reader.read[text] + 1) for text in wave], self._device)
+                )
                 reader.keep({text: text.prompt - 1 for text in wave})
         return reader.run(excerpt)
 

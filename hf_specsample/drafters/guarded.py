@@ -8,9 +8,9 @@ from torch import Tensor
 from ..notices import survived
 from ..runners.base import Scored
 from ..runners.devices import download
+from ..runners.texts import Text
 from .base import Drafter
 from .draft import Draft
-from ..runners.texts import Text
 
 
 class Guarded(Drafter):

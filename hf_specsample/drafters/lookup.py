@@ -8,9 +8,9 @@ from collections.abc import Iterator, MutableMapping, Sequence
 import numpy as np
 import torch
 
+from ..runners.texts import Text
 from .base import Drafter
 from .draft import Draft
-from ..runners.texts import Text
 
 _EVEN_ODDS = 3  # a match of this length is taken to continue half of the time, until measured
 _PLACES = 8  # that are kept for a pair of tokens
@@ -85,7 +85,9 @@ class Siblings:
         for other, end in self._places.get((text.tokens[-2], text.tokens[-1]), ()) if len(text.tokens) > 1 else ():
             # A match that runs into the prompt says little: the two were drawn independently from there.
             most = min(end - other.prompt, len(text.tokens) - text.prompt, _LONGEST_MATCH)
-            length = next((back for back in range(most) if other.tokens[end - 1 - back] != text.tokens[-1 - back]), most)
+            length = next(
+                (back for back in range(most) if other.tokens[end - 1 - back] != text.tokens[-1 - back]), most
+            )
             if other is not text and length > best[0]:
                 best = length, other.tokens[end:]
         return best
@@ -102,7 +104,10 @@ class LookupDrafter(Drafter):
     def propose(self, draft: Draft) -> None:
         for text in draft.texts:
             if text not in self._matchers:
-                self._matchers[text] = Matcher(), self._siblings.setdefault(text.unpadded(text.prompt).tobytes(), Siblings())
+                self._matchers[text] = (
+                    Matcher(),
+                    self._siblings.setdefault(text.unpadded(text.prompt).tobytes(), Siblings()),
+                )
             self._matchers[text][1].note(text)
         tokens = np.zeros(draft.wanted.shape, np.int64)
         confidence = np.zeros(draft.wanted.shape, np.float32)

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from ..differences import shared_length
+from ..runners.texts import Text
 from .base import Drafter
 from .draft import Draft
-from ..runners.texts import Text
 from .draft_model import DraftModel, DraftOptions
 from .model import Follower
 
@@ -32,7 +32,11 @@ class OtherTokenizerDrafter(Drafter):
     name = "the draft"
 
     def __init__(
-        self, draft: torch.nn.Module, tokenizers: tuple[Any, Any], options: DraftOptions, relative_size: Callable[[], float]
+        self,
+        draft: torch.nn.Module,
+        tokenizers: tuple[Any, Any],
+        options: DraftOptions,
+        relative_size: Callable[[], float],
     ) -> None:
         """`tokenizers` are the target's and the draft's."""
         options = options._replace(depth=_DEPTH, height=1)

@@ -7,9 +7,9 @@ from typing import Any
 from ..config import SpeculativeConfig, uses_lookup
 from ..kernels.faults import loading
 from ..runners.base import Prepared, Runner
-from ..runners.reader import Reader
 from ..runners.choice import on_cpu, on_modules
 from ..runners.cpu.obstacles import in_architecture
+from ..runners.reader import Reader
 from ..runners.stock import StockRunner
 from . import copy_obstacles
 from .base import Drafter, Draw
@@ -18,7 +18,11 @@ from .lookup import LookupDrafter
 
 
 def self_drafters(
-    call: Prepared, target: Callable[[], Reader], draw: Draw, config: SpeculativeConfig, fall_back: Callable[[str], None]
+    call: Prepared,
+    target: Callable[[], Reader],
+    draw: Draw,
+    config: SpeculativeConfig,
+    fall_back: Callable[[str], None],
 ) -> list[Drafter]:
     """It does not include the lookup that `config` asks for in any case."""
     needs_lookup = config.lookup is None and not uses_lookup(config)

@@ -19,7 +19,6 @@ from ..runners.reader import Reader
 from ..runners.stock import StockRunner
 from ..runners.store import LOOK_BACK, KVStore
 from ..runners.texts import Excerpt, Text, extended, host_mask
-from ..stats import SpeculativeStats
 from .limits import Limits
 from .rows import LONGEST_LEAD, Reply
 from .target import Target
@@ -135,7 +134,10 @@ class CallTarget(Target):
         """The first token has not waited for this, nor for the self-check."""
         surplus, length = self._surplus(), self._prompt + 1
         if self._adopted is None:
-            real, newest = self._mask(max(length + surplus, 1)), Excerpt.of(self._replies, [length] * len(self._replies), self.device)
+            real, newest = (
+                self._mask(max(length + surplus, 1)),
+                Excerpt.of(self._replies, [length] * len(self._replies), self.device),
+            )
             self._move(self._choose(lambda: (self._stock.step_inputs(newest.ids(), 1), real), {}), real, surplus)
         self._limits = Limits(self._model, self._call.kwargs.get("position_ids"), self.cache, self._prompt, surplus)
         if self._adopted is None and self._longest:
@@ -192,7 +194,9 @@ class CallTarget(Target):
             reader.run(Excerpt.of(behind, [length] * len(behind), self.device))  # the padding of rows that had ended
         real, surplus = self._adopted
         if length + surplus:
-            reader.runner.store.to_cache(self.cache, [reader.rows[reply] for reply in replies], extended(real, length + surplus))
+            reader.runner.store.to_cache(
+                self.cache, [reader.rows[reply] for reply in replies], extended(real, length + surplus)
+            )
         return length
 
     def _back_to_stock(self) -> None:
@@ -215,4 +219,6 @@ def choose_for_a_target(
     reasons = {} if options.fast_kernels else {"cpu": "fast_kernels is False"}
     if torch.is_autocast_enabled("cuda") and compat.input_device(call.model).type == "cuda":
         reasons["cuda"] = "autocast is on"
-    return choose(call, check, inputs, taps=taps, length=length, trust_hooks=options.trust_hooks, ruled_out=ruled_out | reasons)
+    return choose(
+        call, check, inputs, taps=taps, length=length, trust_hooks=options.trust_hooks, ruled_out=ruled_out | reasons
+    )

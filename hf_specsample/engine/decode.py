@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from ..runners.base import Prepared
 from ..runners.cuda.cudnn import without_cudnn
 from ..runners.ranks import Ranks
 from ..runners.texts import host_mask
+from ..sampling.noise import Randomness, SharedNoise
 from .call_target import CallTarget
 from .draft_inputs import earlier_texts, remember_texts
 from .drafting import Drafting
@@ -45,7 +46,7 @@ def decode(
         stats,
         masks=mask[:, mask.shape[1] - ids.shape[1] :] if mask.shape[1] >= ids.shape[1] else None,
         ending=ending_of(criteria, config),
-        generator=request.generator(ids.device),
+        noise=SharedNoise(Randomness(request.generator(ids.device)), ids.shape[1]),
         earlier=functools.cache(functools.partial(earlier_texts, call, ids, mask)),
     )
     output = Output(call, criteria, request.streamer, ids.device, ranks)
@@ -72,12 +73,16 @@ def run_call(request: Request, call: Prepared, outputs: dict[Rows, Output], devi
     is_compiled = compat.runs_compiled(*call)
     planner = drafting.planner(sampler, device, is_compiled=is_compiled)
     is_many = len(outputs) > 1
-    rounds = Rounds(target, drafting.drafters, planner, request.stats, in_step=output.records or is_many, isolates=is_many)
+    rounds = Rounds(
+        target, drafting.drafters, planner, request.stats, in_step=output.records or is_many, isolates=is_many
+    )
     for rows in outputs:
         rounds.add(rows)
     with target.running(), compat.room_for_more_graphs(is_compiled=is_compiled):
         # Compiled passes have few shapes, and keep cuDNN.
-        with contextlib.closing(after_the_prompt(rounds.to_the_end(), device.type == "cuda" and not is_compiled)) as columns:
+        with contextlib.closing(
+            after_the_prompt(rounds.to_the_end(), device.type == "cuda" and not is_compiled)
+        ) as columns:
             for column in columns:
                 with planner.paused():
                     outputs[column.rows].put(column)

@@ -11,11 +11,11 @@ import torch
 import transformers as tf
 from torch import Tensor
 
-from ..drafters.embeddings import nearest_ids
 from ..drafters.draft_model import Inputs
+from ..drafters.embeddings import nearest_ids
+from ..memory import lock, memory_of
 from ..runners import compat
 from ..runners.base import Prepared
-from ..memory import lock, memory_of
 from ..runners.texts import Text, extended
 from .request import Request
 from .rows import Rows

@@ -59,7 +59,13 @@ class Drafting:
             return Planner(*arguments)
         draws = (sampler.do_sample, sampler.ignores_draft)
         drafting = (request.early_exit, request.config.draft, bool(request.tokenizers))
-        machine = (device, model.dtype, request.config.fast_kernels, type(compat.cache_in(kwargs)), capture.is_on(device))
+        machine = (
+            device,
+            model.dtype,
+            request.config.fast_kernels,
+            type(compat.cache_in(kwargs)),
+            capture.is_on(device),
+        )
         with lock():
             by_kind = memory_of(model).experience.setdefault(model if request.draft is None else request.draft, {})
             experience = by_kind.setdefault((self._height > 1, draws, drafting, machine), Experience())
@@ -109,7 +115,9 @@ def _model_drafter(request: Request, call: Prepared, height: int, target: Callab
     if request.config.prefix_cache and request.draft is not None:
         prefixes: PrefixCache | None = prefixes_of(owner, *[call.model] if kind else [])
     else:
-        prefixes = None if conversation is None else conversation.setdefault("prefixes", PrefixCache(most_entries=height))
+        prefixes = (
+            None if conversation is None else conversation.setdefault("prefixes", PrefixCache(most_entries=height))
+        )
     if kind is not None:
         return [kind(owner, call, draw, HeadOptions(height, kernels, prefixes, on_eager, target))]
     draft = _draft_model(request, call.model)

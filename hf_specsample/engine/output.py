@@ -75,7 +75,9 @@ class Output:
 
 def ending_of(criteria: tf.StoppingCriteriaList, config: tf.GenerationConfig, hidden: int = 0) -> Ending:
     """For a prompt with `hidden` columns that the criteria do not see."""
-    stops = [token for one in criteria if type(one) is tf.EosTokenCriteria for token in one.eos_token_id.flatten().tolist()]
+    stops = [
+        token for one in criteria if type(one) is tf.EosTokenCriteria for token in one.eos_token_id.flatten().tolist()
+    ]
     lengths = [one.max_length + hidden for one in criteria if type(one) is tf.MaxLengthCriteria]
     padding = compat.pad_token(config) if any(hasattr(one, "eos_token_id") for one in criteria) else None
     return Ending(stops, min(lengths, default=sys.maxsize // 2), padding)

@@ -25,7 +25,9 @@ class Part:
         self.sampler = self.replies[0].rows.sampler
         self._draft = draft
         self._is_whole = len(indices) == len(draft.texts)
-        self._is_aligned = len({(start, one.rows.hidden) for one, start in zip(self.replies, self.starts, strict=True)}) == 1
+        self._is_aligned = (
+            len({(start, one.rows.hidden) for one, start in zip(self.replies, self.starts, strict=True)}) == 1
+        )
 
     def of(self, values: Any) -> Any:
         """Its rows of `values`, which has the draft's. None stays None."""
@@ -53,7 +55,9 @@ class Part:
     def texts(self, column: int) -> list[Tensor]:
         """The ids before that `column` of the draft, as processors see them, in blocks of rows that are equally long."""
         blocks = [slice(None)] if self._is_aligned else [slice(row, row + 1) for row in range(len(self.replies))]
-        excerpts = [Excerpt(self.replies[rows], np.array(self.starts[rows]), self.tokens[rows, :column]) for rows in blocks]
+        excerpts = [
+            Excerpt(self.replies[rows], np.array(self.starts[rows]), self.tokens[rows, :column]) for rows in blocks
+        ]
         return [excerpt.ids()[:, excerpt.texts[0].rows.hidden :] for excerpt in excerpts]  # type: ignore[attr-defined]
 
     def noise(self, columns: range, logits: Tensor) -> Tensor:
@@ -68,7 +72,7 @@ class Part:
 
     def fresh(self, draw: Callable[..., Tensor], size: int, device: torch.device) -> Tensor:
         """[rows, size], from a method of `Randomness`, each row from its own request's."""
-        sources = [reply.rows.randomness for reply in self.replies]
+        sources = [reply.rows.noise.randomness for reply in self.replies]
         if all(source is sources[0] for source in sources):
             return draw(sources[0], torch.Size([len(sources), size]), device)
         return torch.cat([draw(source, torch.Size([1, size]), device) for source in sources])
@@ -78,7 +82,9 @@ class Part:
         return upload(torch.tensor(self.indices, device="cpu"), self._draft.tokens.device)
 
 
-def parts_of(draft: Draft, indices: Iterable[int], key: Callable[[int, Reply], Hashable] = lambda *_: None) -> list[Part]:
+def parts_of(
+    draft: Draft, indices: Iterable[int], key: Callable[[int, Reply], Hashable] = lambda *_: None
+) -> list[Part]:
     """The rows at `indices`, by their sampler, their length in `draft`, and `key`."""
     groups, lengths = defaultdict(list), draft.lengths.tolist()
     for index in indices:

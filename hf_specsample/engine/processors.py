@@ -62,7 +62,9 @@ def settings_of(warpers: Sequence[Any]) -> Tensor:
 
 def signature_of(warpers: Sequence[Any]) -> Hashable:
     """All else about them."""
-    return tuple((type(one), *(item for item in vars(one).items() if item[0] != _WARPERS[type(one)])) for one in warpers)
+    return tuple(
+        (type(one), *(item for item in vars(one).items() if item[0] != _WARPERS[type(one)])) for one in warpers
+    )
 
 
 def warp(warpers: Sequence[Any], settings: Tensor, scores: Tensor) -> Tensor:

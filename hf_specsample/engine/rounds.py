@@ -93,7 +93,7 @@ class Rounds:
         for drafter in self._drafters:
             drafter.observe(draft, scored)
         self._planner.observe(draft, scored)
-        self._let_go()
+        self.let_go()
 
     def _verify(self, draft: Draft, scored: Scored) -> Iterator[Column]:
         spoilt = scored.logits.amax().isnan() if draft.length else None
@@ -128,7 +128,7 @@ class Rounds:
             text.settled = start if start < text.prompt else min(known - 1, start + length)
         self._target.keep(draft.texts)
 
-    def _let_go(self) -> None:
+    def let_go(self) -> None:
         """In lock-step, only once all have ended. The latest to have joined go first, which moves no other."""
         if self._is_in_step:
             ended = self.replies if all(reply.rows.done for reply in self.replies) else []
@@ -197,7 +197,9 @@ class Rounds:
             decided = None if (known == UNDECIDED).all() else upload(torch.from_numpy(known), device)
         stops = sorted({token for reply in replies for token in reply.rows.ending.stops})
         tokens = no_tokens(len(replies), device)
-        return Draft(replies, starts, tokens, vocab=self._vocab, wanted=wanted, decided=decided, stops=stops, planned=room)
+        return Draft(
+            replies, starts, tokens, vocab=self._vocab, wanted=wanted, decided=decided, stops=stops, planned=room
+        )
 
     def _count(self, draft: Draft) -> None:
         stats = self._stats

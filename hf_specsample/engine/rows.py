@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..runners.devices import upload
 from ..runners.texts import Text
-from ..sampling.noise import Randomness, SharedNoise
+from ..sampling.noise import SharedNoise
 from ..stats import Origin, SpeculativeStats
 
 LONGEST_LEAD = 128  # columns; a row that is so far ahead of the committed ones waits
@@ -86,28 +86,29 @@ class Rows:
         *,
         masks: np.ndarray | None = None,
         ending: Ending = Ending(),  # noqa: B008
-        generator: torch.Generator | None = None,
+        noise: SharedNoise,
         earlier: Callable[[], list[Text] | None] = lambda: None,
         hidden: int = 0,
     ) -> None:
         """`prompts` have one length. Their first `hidden` columns are padding that processors and criteria do not see.
 
-        `earlier` gives what precedes each in the target's cache.
+        `noise` begins at the column after them. `earlier` gives what precedes each in the target's cache.
         """
         self.sampler, self.ending, self.earlier, self.hidden = sampler, ending, earlier, hidden
         self.replies = [Reply(self, row, ids, None if masks is None else masks[row]) for row, ids in enumerate(prompts)]
         self.length = len(prompts[0])  # the committed columns
         self.done = False
         self.error: Exception | None = None  # which ended them, where other requests carry on
-        self.randomness = Randomness(generator)
-        self.noise = SharedNoise(self.randomness)
-        self.noise.advance(self.length)
+        self.noise = noise
         self._stats = stats
 
     def ids(self, device: torch.device) -> Tensor:
         """[rows, columns], the committed tokens."""
         ids = np.stack([np.array(reply.tokens[self.hidden : self.length]) for reply in self.replies])
         return upload(torch.from_numpy(ids), device)
+
+    def new_tokens(self) -> list[list[int]]:
+        return [reply.tokens[reply.prompt : self.length].tolist() for reply in self.replies]
 
     def noise_at(self, column: int, logits: Tensor) -> Tensor:
         """[rows, vocab], for any `logits` of that vocab. A committed column's is gone, and the next one's stands in."""

@@ -72,7 +72,9 @@ class Sampler:
             chances += [part.fresh(Randomness.uniform, guesses.shape[1], logits.device)]
             chances += [part.fresh(Randomness.exponential, logits.shape[2], logits.device)]
 
-        def step(process: Callable[[Tensor], Tensor], logits: Tensor, tokens: Tensor, spoilt: Tensor, *chances: Tensor) -> Any:
+        def step(
+            process: Callable[[Tensor], Tensor], logits: Tensor, tokens: Tensor, spoilt: Tensor, *chances: Tensor
+        ) -> Any:
             scores = process(logits := logits.to(torch.float32, copy=True))
             if self.shares_noise and self.is_stateful:  # a processor that draws random numbers draws them first
                 chances = (part.noise(columns, logits),)

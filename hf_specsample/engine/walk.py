@@ -43,7 +43,7 @@ def walk(
     The whole draft is judged at once, unless a processor keeps state: it must never see a prefix that is then rejected.
     """
     sampler, requests = part.sampler, list(dict.fromkeys(reply.rows for reply in part.replies))
-    first, width = max(requests[0].length - part.starts[0], 0), part.length + 1
+    first, width = max(requests[0].length - part.starts[0], 0), min(part.length + 1, scored.logits.shape[1])
     span = 1 if sampler.is_stateful else max(width - first, 1)
     if sampler.is_stateful:
         requests[0].noise.give_back()  # a processor that draws random numbers must find them in their usual order
@@ -51,7 +51,9 @@ def walk(
             raise Spoilt
     logits = part.of(scored.logits).to(part.tokens.device)
     for start in range(first, width, span):
-        verdict = sampler.verify(part, logits[:, start : start + span], range(start, start + span), spoilt, scored.graphs)
+        verdict = sampler.verify(
+            part, logits[:, start : start + span], range(start, start + span), spoilt, scored.graphs
+        )
         if verdict.is_spoilt:
             raise Spoilt
         _decide(part, verdict, start, drafter)
@@ -76,7 +78,11 @@ def _commit(rows: Rows, part: Part, verdict: Verdict, first: int, scored: Scored
     while True:
         column = rows.length - start
         # The next logits hold only if every row committed the token that the target was fed.
-        if in_step and len(rows.replies) > 1 and not (column - first < len(verdict.invalid[0]) and _was_fed(part, verdict, column)):
+        if (
+            in_step
+            and len(rows.replies) > 1
+            and not (column - first < len(verdict.invalid[0]) and _was_fed(part, verdict, column))
+        ):
             return
         if not rows.has_column():
             return
@@ -86,4 +92,6 @@ def _commit(rows: Rows, part: Part, verdict: Verdict, first: int, scored: Scored
 def _was_fed(part: Part, verdict: Verdict, count: int) -> bool:
     """Whether each row's text has the first `count` tokens of its draft."""
     rows = zip(part.replies, part.starts, verdict.drafted, strict=True)
-    return count <= part.length and all(one.tokens[start : start + count].tolist() == own[:count] for one, start, own in rows)
+    return count <= part.length and all(
+        one.tokens[start : start + count].tolist() == own[:count] for one, start, own in rows
+    )

@@ -15,7 +15,6 @@ from .workers.attention import attention_worker
 from .workers.llama import HEAD_UNIT, pass_worker, token_worker
 from .workers.many_rows import DEPTH_UNIT
 
-_MANY_ROWS = 32  # from here on, turning the weights into panels pays
 _TOKENS_AT_ONCE = 1024  # which bounds the scratch memory
 
 
@@ -90,7 +89,7 @@ class Stack:
     def run(self, inputs: Tensor, tokens: Tokens, caches: np.ndarray, layers: range, *, is_prompt: bool) -> Tensor:
         """The states after `layers`, from `inputs` of [tokens, hidden]. Keys and values go into `caches`.
 
-        A prompt's products are faster, and sum in another order than those of a single token.
+        A prompt's products are faster on many tokens, and sum in another order than those of a single token.
         """
         count, first = len(tokens.places), self.layers[0]
         shapes = [(count, len(first.input_norm.weight))] * 2 + [(count, first.size)] * 2
@@ -102,7 +101,7 @@ class Stack:
             job = np.frombuffer(bytearray(self._job), jobs.PASS)  # `copy` is slow: it goes field by field
             jobs.fill(
                 job,
-                product_worker=self._products[is_prompt and count >= _MANY_ROWS],
+                product_worker=self._products[is_prompt],
                 layers=self._records[layers.start :].ctypes.data,
                 caches=caches[layers.start :].ctypes.data,
                 count=len(layers),

@@ -14,6 +14,7 @@ from ..engine.decode import decode
 from ..engine.request import Request
 from ..memory import memory_of
 from ..runners import compat
+from ..runners.base import Prepared
 from ..runners.cpu.swap import fast_kernels
 from ..sampling.private import PrivateDraws
 from ..stats import SpeculativeStats
@@ -97,6 +98,22 @@ def _decoder(request: Request) -> Callable[..., Any]:
         return output
 
     return custom_generate
+
+
+def inside_generate(stock: Callable[..., Any], then: Callable[..., Any], **kwargs: Any) -> Any:
+    """`then(call, ids, processors, criteria)`, once `stock` has prepared those from `kwargs`."""
+
+    def custom_generate(
+        model: tf.PreTrainedModel,
+        input_ids: Tensor,
+        logits_processor: tf.LogitsProcessorList,
+        stopping_criteria: tf.StoppingCriteriaList,
+        generation_config: tf.GenerationConfig,
+        **model_kwargs: Any,
+    ) -> Any:
+        return then(Prepared(model, generation_config, model_kwargs), input_ids, logits_processor, stopping_criteria)
+
+    return stock(**kwargs, custom_generate=custom_generate)
 
 
 def _is_ours(custom_generate: Any) -> bool:

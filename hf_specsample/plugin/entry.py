@@ -18,7 +18,7 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 def generate(model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
     """`model.generate(*args, **kwargs)` with speculative sampling, leaving `model` as it is."""
-    return dispatch(model, _require_generate(model), args, kwargs, _attached(model))
+    return dispatch(model, require_generate(model), args, kwargs, attached_to(model))
 
 
 def enable(model: Model, draft: torch.nn.Module | str | os.PathLike[str] | None = None, **options: Any) -> Model:
@@ -31,7 +31,7 @@ def enable(model: Model, draft: torch.nn.Module | str | os.PathLike[str] | None 
         draft: A model, "self" for a 4-bit copy of `model`, "mtp" for its prediction layers, or a Hub name or folder.
         options: Fields of `SpeculativeConfig`.
     """
-    _require_generate(model)
+    require_generate(model)
     base = compat.base_model(model)
     attached = attach(base, draft, options)
     for part in _parts(model):
@@ -42,8 +42,12 @@ def enable(model: Model, draft: torch.nn.Module | str | os.PathLike[str] | None 
 
 
 def disable(model: Model) -> Model:
-    """Undo `enable`, and free the 4-bit copy and the drafts that were loaded by name. Returns `model`."""
+    """Undo `enable`, and free what was kept: graphs, prefixes, the 4-bit copy and named drafts. Returns `model`."""
     memory = memory_of(compat.base_model(model))
+    drafts = list(memory.experience)  # every one that has drafted for it
+    for owner in (model, *drafts):
+        own = memory_of(compat.base_model(owner))
+        own.graphs = own.prefixes = None
     memory.drafts.clear()
     memory.copies.pop(4, None)
     for part in _parts(model):
@@ -98,13 +102,13 @@ class _Enabled:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.model
-        return dispatch(model, self._stock(model), args, kwargs, self.attached.as_options() or _attached(model))
+        return dispatch(model, self._stock(model), args, kwargs, self.attached.as_options() or attached_to(model))
 
     def _stock(self, model: Any) -> Any:
         return self.previous or type(model).generate.__get__(model)
 
 
-def _attached(model: torch.nn.Module) -> Options:
+def attached_to(model: torch.nn.Module) -> Options:
     enabled = vars(compat.base_model(model)).get("generate")
     return enabled.attached.as_options() if isinstance(enabled, _Enabled) else {}
 
@@ -115,7 +119,7 @@ def _parts(model: torch.nn.Module) -> list[torch.nn.Module]:
     return [part for part in parts if hasattr(type(part), "generate")]
 
 
-def _require_generate(model: Any) -> Any:
+def require_generate(model: Any) -> Any:
     if not isinstance(model, torch.nn.Module) or not isinstance(compat.base_model(model), tf.GenerationMixin):
         raise TypeError(f"expected a transformers model that can generate, not {type(model).__name__}")
     return model.generate

@@ -1,6 +1,7 @@
 """The sampler for people who write their own loop."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,10 +9,14 @@ from torch import Tensor
 
 from ..config import RULES, Rule
 from ..drafters.draft import Draft
-from ..drafters.rows import Rows
+from ..engine.parts import Part
 from ..engine.processors import Processor
+from ..engine.rows import Rows
 from ..engine.sampler import Sampler
+from ..engine.walk import walk
 from ..runners.base import Scored
+from ..runners.ranks import Ranks
+from ..sampling.noise import Randomness, SharedNoise
 from ..stats import SpeculativeStats
 
 
@@ -35,7 +40,8 @@ class SpeculativeSampler:
     ) -> None:
         if verification not in RULES:
             raise ValueError(f"verification must be one of {', '.join(RULES)}, not {verification!r}")
-        self._sampler = Sampler(processors or (), do_sample, verification, generator)
+        self._sampler = Sampler(processors or (), do_sample, verification)
+        self._noise = SharedNoise(Randomness(generator))
 
     @torch.no_grad()
     def draw(self, input_ids: Tensor, draft_logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -45,11 +51,8 @@ class SpeculativeSampler:
         """
         if draft_logits.ndim != 2 or len(draft_logits) != len(input_ids):
             raise ValueError(f"draft_logits must be [batch, vocab], not {list(draft_logits.shape)}")
-        self._sampler.noise.resume(input_ids.shape[1], draft_logits)
-        draft = Draft(input_ids, input_ids.shape[1], draft_logits.shape[1], np.ones((len(input_ids), 1), bool))
-        self._sampler.draw(draft, draft_logits)
-        token, (probs,) = draft.tokens.long(), draft.probs
-        assert probs is not None
+        part = self._part(input_ids, input_ids[:, :0], draft_logits, [])
+        token, _, probs, _ = self._sampler.draw(part, draft_logits.to(input_ids.device))
         return token[:, 0], probs if self._sampler.do_sample else torch.zeros_like(probs).scatter_(1, token, 1.0)
 
     @torch.no_grad()
@@ -63,22 +66,33 @@ class SpeculativeSampler:
         rule or with a stateful processor all rows get the same count, and must keep all those tokens.
         """
         _check_shapes(draft_tokens, draft_probs, target_logits)
-        start = input_ids.shape[1]
-        ids = torch.cat([input_ids, draft_tokens], 1)
-        probs: list[Tensor | None] = list(draft_probs.float().unbind(1))
-        draft = Draft(ids, start, target_logits.shape[2], np.ones(draft_tokens.shape, bool), probs=probs)
-        rows = Rows(input_ids[:, :0], SpeculativeStats())  # only for what is new
-        rows.count_round(draft)
-        self._sampler.noise.resume(start, target_logits[:, 0])
+        part = self._part(input_ids, draft_tokens, target_logits[:, 0], list(draft_probs.float().unbind(1)))
         try:
-            columns = list(self._sampler.verify(rows, draft, Scored(start - 1, ids.shape[1], target_logits)))
+            columns = list(walk(part, Scored(target_logits), "", None, Ranks(), in_step=True))
         finally:
-            self._sampler.noise.give_back()
+            self._noise.give_back()
         # Noise is shared by column, so under the coupled rule rows may not run ahead.
-        in_step = self._sampler.do_sample and self._sampler.rule == "coupled"
-        texts = [text[: len(columns)] if in_step else text for text in rows.texts]
-        tokens = [text + [0] * (draft.length + 1 - len(text)) for text in texts]
-        return torch.tensor(tokens, device=ids.device), torch.tensor(list(map(len, texts)), device=ids.device)
+        end = input_ids.shape[1] + len(columns) if self._sampler.shares_noise else None
+        texts = [reply.tokens[input_ids.shape[1] : end].tolist() for reply in part.replies]
+        tokens = [text + [0] * (part.length + 1 - len(text)) for text in texts]
+        device = input_ids.device
+        return torch.tensor(tokens, device=device), torch.tensor(list(map(len, texts)), device=device)
+
+    def _verify_one(self, ids: Tensor, guess: Tensor, probs: Tensor, logits: Tensor) -> Tensor:
+        """[batch], the token after `ids`, from a `guess` at it. No token follows."""
+        part = self._part(ids, guess[:, None], logits, [probs])
+        column = next(walk(part, Scored(logits[:, None]), "", None, Ranks(), in_step=True))
+        return torch.tensor(column.tokens, device=ids.device)
+
+    def _part(self, ids: Tensor, tokens: Tensor, logits: Tensor, probs: list[Any]) -> Part:
+        """All rows of a draft of `tokens` after `ids`."""
+        self._noise.resume(ids.shape[1], logits)
+        stats = SpeculativeStats(accepted_by_position=[0] * tokens.shape[1])
+        replies = Rows(ids.tolist(), self._sampler, stats, noise=self._noise).replies
+        starts, wanted = np.full(len(ids), ids.shape[1]), np.ones(tokens.shape, bool)
+        return Part(
+            Draft(replies, starts, tokens.long(), vocab=logits.shape[1], wanted=wanted, probs=probs), range(len(ids))
+        )
 
 
 def _check_shapes(tokens: Tensor, probs: Tensor, logits: Tensor) -> None:

@@ -102,9 +102,7 @@ def _compare(model: tf.PreTrainedModel, probe: Probe, back_end: Open | None) -> 
     trial = probe.after_prompt(back_end)
     wide = trial.run(ids, STEPS + JUNK)[:, :STEPS]
     trial.keep(prompt)
-    other_tail = trial.run(torch.cat([text, (junk + probe.vocab // 2) % probe.vocab], 1), STEPS + JUNK)[
-        :, :STEPS
-    ]
+    other_tail = trial.run(torch.cat([text, (junk + probe.vocab // 2) % probe.vocab], 1), STEPS + JUNK)[:, :STEPS]
     trial.keep(text.shape[1] - 1)
     rewound = trial.run(text)
 

@@ -7,8 +7,8 @@ import transformers as tf
 from torch import Tensor
 
 from . import compat
-from .base import Feed
 from .attention import additive
+from .base import Feed
 from .modules import PassCache, Window
 from .stock import tapped
 

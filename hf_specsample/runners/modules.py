@@ -125,7 +125,9 @@ class ModulesRunner(Runner):
         self.store.reserve(list(counts), list(counts.values()))
         ends = np.array([row.length + counts.get(row, 0) for row in feed.rows])
         layouts = self.store.layouts
-        result = self._pass(feed, span, {window: int((ends - layouts[window].firsts[span]).max(initial=1)) for window in layouts})
+        result = self._pass(
+            feed, span, {window: int((ends - layouts[window].firsts[span]).max(initial=1)) for window in layouts}
+        )
         for row, count in counts.items():
             row.length += count
         return result

@@ -90,6 +90,8 @@ def to_a_store(call: Prepared, taps: Taps, length: int) -> str | None:
         return "its adapter adds virtual tokens"
     if any(compat.is_peft_hook(hook) for module in modules for hook in compat.hooks(module)):
         return "its adapters differ by row or by token"
+    if compat.hooks(model):
+        return "a hook on the whole model would see our arguments in place of transformers' own"
     if not taps.arguments.keys() <= {"output_hidden_states", *compat.BEFORE_THE_NORM, *compat.SHARED_KV}:
         return "a drafter passes arguments of its own"
     if any(size < length for size in compat.rope_switches(model)):

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from . import caches, compat
 from .base import Prepared, Runner
-from .reader import Reader
-from .texts import Excerpt, Text, extended, host_mask
 from .caches import StockCache
+from .reader import Reader
 from .stock import StockRunner
 from .store import KVStore
+from .texts import Excerpt, Text, extended, host_mask
 
 Open = Callable[[Any, KVStore], Runner]  # a back end, from a model and a store
 

@@ -59,7 +59,9 @@ class Reader:
             saved = self.runner.store.copy_of(self.rows[text])
             self._prefixes.put(text.unpadded(self.read[text]), saved, saved.store.size)
 
-    def wave(self, texts: Sequence[Text], device: torch.device, *, waits: bool = True, budget: int | None = None) -> list[Text]:
+    def wave(
+        self, texts: Sequence[Text], device: torch.device, *, waits: bool = True, budget: int | None = None
+    ) -> list[Text]:
         """Those of `texts` whose prompts are to be read next. They have then joined.
 
         With `waits`, a text is left for later if it could copy much from one of those, or if it would need much padding.
@@ -109,7 +111,9 @@ class Reader:
         for text, column in columns.items():
             read, row = self.read[text], self.rows[text]
             self.read[text] = column = min(max(column, 0), read)
-            lengths[row] = row.length - (read - column if self.runner.is_lock_step else text.count(read) - text.count(column))
+            lengths[row] = row.length - (
+                read - column if self.runner.is_lock_step else text.count(read) - text.count(column)
+            )
         self.runner.keep(lengths)
         for text in columns:
             if lost := lengths[self.rows[text]] - self.rows[text].length:

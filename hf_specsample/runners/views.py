@@ -53,7 +53,9 @@ def with_sdpa(model: Any) -> Any:
 
     def changed(module: nn.Module) -> nn.Module:
         view = view_of(module, _each_child(module, changed))
-        vars(view).update({"config": compat.with_attention_kind(module.config, "sdpa")} if "config" in vars(module) else {})
+        vars(view).update(
+            {"config": compat.with_attention_kind(module.config, "sdpa")} if "config" in vars(module) else {}
+        )
         return view
 
     share_memory(model, view := changed(model))

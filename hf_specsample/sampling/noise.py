@@ -18,7 +18,9 @@ class Randomness:
 
     def exponential(self, shape: torch.Size, device: torch.device) -> Tensor:
         with lock():
-            return self._empty(shape, device).exponential_(generator=self._generator).clamp_(min=_LEAST_NOISE).to(device)
+            return (
+                self._empty(shape, device).exponential_(generator=self._generator).clamp_(min=_LEAST_NOISE).to(device)
+            )
 
     def uniform(self, shape: torch.Size, device: torch.device) -> Tensor:
         with lock():
@@ -64,9 +66,9 @@ class _Draw(NamedTuple):
 class SharedNoise:
     """One noise tensor for each output column, drawn in the order in which plain `generate` would draw them."""
 
-    def __init__(self, randomness: Randomness) -> None:
-        self._randomness = randomness
-        self._first = 0  # the column of _ahead[0]
+    def __init__(self, randomness: Randomness, first: int = 0) -> None:
+        self.randomness = randomness
+        self._first = first  # the column of _ahead[0]
         self._ahead: list[_Draw] = []
         self._latest: tuple[torch.Size, torch.device] | None = None  # of a draw
 
@@ -74,8 +76,8 @@ class SharedNoise:
         self._latest = shape, device
         while self._first + len(self._ahead) <= column:
             with lock():
-                before = self._randomness.state(device)
-                self._ahead.append(_Draw(self._randomness.exponential(shape, device), before))
+                before = self.randomness.state(device)
+                self._ahead.append(_Draw(self.randomness.exponential(shape, device), before))
         return self._ahead[column - self._first].noise
 
     def resume(self, column: int, like: Tensor) -> None:
@@ -98,6 +100,6 @@ class SharedNoise:
     def give_back(self) -> None:
         """Undo the draws for unsettled columns, unless that would replay numbers that someone else has drawn since."""
         for draw in reversed(self._ahead):
-            if not self._randomness.undo_exponential(draw.noise, draw.before):
+            if not self.randomness.undo_exponential(draw.noise, draw.before):
                 break
         self._ahead.clear()

@@ -220,4 +220,6 @@ def _without_padding(states: Tensor, text: Text, end: int, is_fed: np.ndarray) -
     if not is_fed.all():
         real &= is_fed[: len(states)]
     first = int(real.argmax()) if real.any() else len(real)
-    return states[first:] if real[first:].all() else states[upload(torch.from_numpy(np.flatnonzero(real)), states.device)]
+    return (
+        states[first:] if real[first:].all() else states[upload(torch.from_numpy(np.flatnonzero(real)), states.device)]
+    )

@@ -11,11 +11,10 @@ from torch import Tensor
 from ...runners import compat
 from ...runners.base import Feed, Runner
 from ...runners.modules import PassCache
-from ...runners.store import KVStore
+from ...runners.texts import Excerpt
 from ...runners.views import with_sdpa
 from ..draft import Draft
 from .base import COLUMNS_AT_ONCE, Context, Guesses, HeadDrafter, side_by_side
-from ...runners.texts import Excerpt
 from .tapping import Misfit, lent, require_fit, unnormed_embeddings
 
 _KIND = "DFlash head"
@@ -41,7 +40,11 @@ class DFlashDrafter(HeadDrafter):
 
     def _runners(self) -> list[Runner]:
         embedding = self._target.get_input_embeddings()
-        return [self._on_modules(functools.partial(_block, with_sdpa(self._head), embedding), self._empty_store(), embedding)]
+        return [
+            self._on_modules(
+                functools.partial(_block, with_sdpa(self._head), embedding), self._empty_store(), embedding
+            )
+        ]
 
     def _wants_more(self, draft: Draft) -> bool:
         return draft.length < draft.planned  # a further column costs no further pass

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ...kernels.faults import attempt, loading
 from ...runners import compat
+from ...runners.attention import additive
 from ...runners.base import Feed, Runner
 from ...runners.cpu import obstacles
 from ...runners.cpu.swap import is_large_matrix
 from ...runners.modules import PassCache, Window
-from ...runners.attention import additive
 from ...runners.store import KVStore
 from ...sampling.vocabulary import embeddable
 from ..draft import Draft

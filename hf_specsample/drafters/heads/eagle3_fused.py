@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ...kernels.stack import Layer, Stack
-from ...runners.base import Feed, Runner
+from ...runners.base import Runner
 from ...runners.cpu.runner import CpuRunner, Fused, matrices_of, norm_of
 from ...runners.store import KVStore
 from .base import CARRIED

@@ -85,7 +85,10 @@ class Gemma4Drafter(HeadDrafter):
     def _copied_store(self, texts: Sequence[Text], target: Reader) -> KVStore:
         """From the stock runner's latest pass."""
         shared, end = self._on_stock
-        layers, length = compat.attention_layers(self._target.config) or [], compat.cache_length(target.runner.store.cache)
+        layers, length = (
+            compat.attention_layers(self._target.config) or [],
+            compat.cache_length(target.runner.store.cache),
+        )
         cache, store = tf.DynamicCache(), KVStore([size and size + 1 for _, size in layers], len(texts))
         for kind, parts in shared.items():
             index, size = next((index, size) for index, (own, size) in enumerate(layers) if own == kind)

@@ -4,7 +4,6 @@ Layer k pairs the state of layer k - 1 (or the target's) at column t with the to
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,19 +11,17 @@ import transformers as tf
 from torch import Tensor
 
 from ...runners import compat
-from ...runners.base import Feed, Runner, Scored
-from ...runners.caches import StockCache
+from ...runners.base import Feed, Runner
 from ...runners.decoder import Masks, takes_masks
 from ...runners.modules import PassCache, Result
 from ...runners.texts import Excerpt
-from .own_cache import OwnCacheRunner
 from ...runners.views import view_of
 from ..draft import Draft
 from .base import CARRIED, COLUMNS_AT_ONCE, Context, Guesses, HeadDrafter, side_by_side
+from .own_cache import OwnCacheRunner
 from .tapping import lent, require_fit, unnormed_embeddings
 
 _LAST = -1
-
 
 
 class MtpDrafter(HeadDrafter):
@@ -55,7 +52,9 @@ class MtpDrafter(HeadDrafter):
             states = side_by_side([contexts[row].states()[:count] for row, count in zip(known, counts, strict=True)])
             for reader in readers:
                 ends = [reader.read[texts[row]] + count for row, count in zip(known, counts, strict=True)]
-                states = reader.run(Excerpt.of([texts[row] for row in known], ends, self._device), states=states).states[CARRIED]
+                states = reader.run(
+                    Excerpt.of([texts[row] for row in known], ends, self._device), states=states
+                ).states[CARRIED]
             for row, count in zip(known, counts, strict=True):
                 contexts[row].mark_read(count)
             self._keep(draft.texts)
@@ -87,7 +86,9 @@ class _Layer:
 
     def on_own_cache(self, feed: Feed, positions: Tensor, cache: Any) -> Result:
         positions = positions + self.depth + 1
-        return self._step(feed, positions, cache, compat.mtp_masks(self._head, self.depth, feed.states, positions, cache))
+        return self._step(
+            feed, positions, cache, compat.mtp_masks(self._head, self.depth, feed.states, positions, cache)
+        )
 
     def _step(self, feed: Feed, positions: Tensor, cache: Any, masks: dict[str, Any]) -> Result:
         embeddings = unnormed_embeddings(self.embedding, feed.ids).to(feed.states)

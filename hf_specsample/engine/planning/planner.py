@@ -12,8 +12,8 @@ import torch
 from ...drafters.base import Drafter
 from ...drafters.draft import Draft
 from ...drafters.guarded import Guarded
-from ...runners.texts import Text
 from ...runners.base import Scored
+from ...runners.texts import Text
 from ...stats import SpeculativeStats
 from .clock import Clock
 from .tally import Tally

@@ -21,13 +21,14 @@ class Tally:
 
 
 def add_call(target: nn.Module, draft: nn.Module | None, tallies: dict[Drafter, Tally]) -> None:
-    """Count one call's `tallies`. A tuned length drops a bad head in silence, so the user is told."""
+    """Move a call's `tallies` into the totals. A tuned length drops a bad head in silence, so the user is told."""
     for drafter, tally in tallies.items():
         with lock():
             known = memory_of(target).experience.setdefault(target if draft is None else draft, {})
             total = known.setdefault(_KEY, defaultdict(Tally))[drafter.name]
             total.drafts += tally.drafts
             total.accepted += tally.accepted
+            tally.drafts, tally.accepted = 0, 0.0
         is_head = bool(drafter.taps)
         if is_head and total.drafts >= _ENOUGH_DRAFTS and total.accepted < _HOPELESS * total.drafts:
             warn_once(

@@ -9,7 +9,6 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ...drafters.draft import Draft
@@ -81,9 +80,7 @@ class TunedPlanner(Planner):
         self._forecast = self._reach(chances[chosen], draft)[: draft.length].sum()
         return draft
 
-    def _pick(
-        self, chances: dict[Guarded, np.ndarray], draft: Draft
-    ) -> tuple[Guarded | None, _Probe | None]:
+    def _pick(self, chances: dict[Guarded, np.ndarray], draft: Draft) -> tuple[Guarded | None, _Probe | None]:
         """The drafter that is worth most, or a loser whose probe is due, or None."""
         repaying = [drafter for drafter in chances if self._repays(drafter, chances[drafter], draft)]
         worths = {drafter: self._worth(drafter, chances[drafter], draft) for drafter in repaying}

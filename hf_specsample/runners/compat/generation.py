@@ -202,3 +202,12 @@ def holds_global_defaults(config: tf.GenerationConfig) -> bool:
     defaults = tf.GenerationConfig._get_default_generation_params()
     names = ("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold")
     return all(getattr(config, name, None) == defaults[name] for name in names)
+
+
+def batch_output(name: str, prompt: list[int], reply: list[int] | Exception) -> Any:
+    """As transformers' own `generate_batch` gives it."""
+    from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus  # slow to import
+
+    if isinstance(reply, Exception):
+        return GenerationOutput(name, prompt, error=str(reply), status=RequestStatus.FAILED)
+    return GenerationOutput(name, prompt, reply, status=RequestStatus.FINISHED)

@@ -78,9 +78,7 @@ def mtp_cache(head: Any) -> tf.Cache:
     return cache_utils.MtpCache(config=head.config)
 
 
-def mtp_masks(
-    head: Any, depth: int, embeddings: Any, positions: Tensor, cache: Any
-) -> dict[str, Any]:
+def mtp_masks(head: Any, depth: int, embeddings: Any, positions: Tensor, cache: Any) -> dict[str, Any]:
     """For a layer of an `MtpModel` over its own cache. Its `create_masks_for_mtp_layer` is not in 5.17."""
     kind = (getattr(head.config, "layer_types", None) or {depth: "full_attention"})[depth]
     makers = masking_utils.LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING.get(kind, masking_utils.create_causal_mask)

@@ -72,7 +72,9 @@ def in_code(model: nn.Module) -> str | None:
     if compat.hooks(None) or any(compat.hooks(module) or "forward" in own_state(module) for module in modules):
         return "it has hooks, or a replaced forward"
     kinds = {type(module) for module in modules if compat.is_upstream(type(module))}
-    if any(map(compat.is_compiled_by_user, modules)) or not all(map(compat.is_upstream, functions_behind(kinds) + compat.overrides())):
+    if any(map(compat.is_compiled_by_user, modules)) or not all(
+        map(compat.is_upstream, functions_behind(kinds) + compat.overrides())
+    ):
         return "its code has been compiled or patched"
     return None
 

@@ -18,6 +18,8 @@ from ..store import KVStore
 from .rounded import RoundedLayer
 from .swap import is_long_prompt, scoring
 
+_FEW_TOKENS = 31  # for more, it pays to turn the weights into panels
+
 
 class Fused(Protocol):
     """A network whose layers the kernels know, with what comes before and after them."""
@@ -43,7 +45,6 @@ class CpuRunner(Runner):
         self.store = store
         self._network = network
         self._stack = network.stack
-        self._is_rounded = self._stack.layers[0].matrices[0].scale is not None
         self._records: tuple[int, Any] = -1, None  # the store's count of moves, and its buffers as of then
 
     def run(self, feed: Feed) -> Scored:
@@ -70,8 +71,7 @@ class CpuRunner(Runner):
         given = None if feed.states is None else packed(feed.states)
         states, *parts = self._network.begin(packed(feed.ids), given, torch.from_numpy(places[:, 1]))
         tokens, caches, depth = Tokens(places, *parts), self._caches(), len(self._stack.layers)
-        # A target's token must get the same bits in any draft. A prompt has its own product.
-        is_prompt = self._is_rounded or is_long_prompt(feed.width) or not starts[:, 1].any()
+        is_prompt = is_long_prompt(len(places), _FEW_TOKENS)
         kept = {0: states}
         for first, end in itertools.pairwise(sorted({0, *(tap % (depth + 1) for tap in feed.taps.layers), depth})):
             states = kept[end] = self._stack.run(states, tokens, caches, range(first, end), is_prompt=is_prompt)

@@ -72,7 +72,13 @@ def fast_attention() -> AbstractContextManager[None]:
     return attention_as(_attend)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor | None:
-    if not is_inference() or not attention.takes(query, key, value, mask) or leaves_to_torch(query.dtype, query.shape[2]):
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> Tensor | None:
+    if (
+        not is_inference()
+        or not attention.takes(query, key, value, mask)
+        or leaves_to_torch(query.dtype, query.shape[2])
+    ):
         return None
     return attention.attend(query, key, value, mask, causal, scale)

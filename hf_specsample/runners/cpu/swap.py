@@ -21,7 +21,7 @@ FastPath = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 # Those of this thread's call. Other threads may be using the same model for something else.
 _paths: ContextVar[dict[nn.Module, FastPath] | None] = ContextVar("hf_specsample_kernels", default=None)
-_scoring = ContextVar("hf_specsample_scoring", default=False)
+_is_prompt: ContextVar[bool | None] = ContextVar("hf_specsample_is_prompt", default=None)
 
 
 @contextlib.contextmanager
@@ -55,19 +55,28 @@ def is_swapping() -> bool:
     return bool(_paths.get())
 
 
+def scoring() -> contextlib.AbstractContextManager[None]:
+    """Around the target's pass over a draft. However long, it takes the kernels of a single token, and has its bits."""
+    return _as_prompt(False)
+
+
+def reading() -> contextlib.AbstractContextManager[None]:
+    """Around passes over prompts. However they are cut up, they take a prompt's kernels, and have the same bits."""
+    return _as_prompt(True)
+
+
 @contextlib.contextmanager
-def scoring() -> Iterator[None]:
-    """Around the target's pass over a draft, which the kernels could not tell from a prompt if it is long."""
-    mark = _scoring.set(True)
+def _as_prompt(is_prompt: bool) -> Iterator[None]:
+    mark = _is_prompt.set(is_prompt)
     try:
         yield
     finally:
-        _scoring.reset(mark)
+        _is_prompt.reset(mark)
 
 
-def is_long_prompt(tokens: int) -> bool:
-    """A draft of any length takes the kernels of a single token, so that a token's bits do not depend on it."""
-    return tokens > _LONGEST_BLOCK and not _scoring.get()
+def is_long_prompt(tokens: int, longest_block: int = _LONGEST_BLOCK) -> bool:
+    """Whether a pass over so many `tokens` takes a prompt's kernels."""
+    return tokens > longest_block if (is_prompt := _is_prompt.get()) is None else is_prompt
 
 
 def is_inference() -> bool:

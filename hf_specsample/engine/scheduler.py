@@ -1,0 +1,170 @@
+"""Many requests on one model: rows join as others end, and prompts are read in pieces between the rounds."""
+
+import weakref
+from collections.abc import Hashable, MutableMapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import transformers as tf
+
+from ..config import rule_of
+from ..runners import compat
+from ..runners.base import Prepared
+from ..runners.check import SelfCheck
+from ..runners.cpu.swap import reading
+from ..runners.prefixes import new_prefixes, prefixes_of
+from ..runners.ranks import Ranks
+from ..runners.reader import Reader
+from ..runners.store import KVStore
+from ..sampling.noise import Randomness, SharedNoise
+from .call_target import choose_for_a_target
+from .decode import run_call
+from .drafting import Drafting
+from .output import Output, ending_of
+from .processors import is_stateless
+from .request import Request
+from .rounds import Rounds
+from .rows import Rows
+from .sampler import Sampler
+from .target import Target
+
+_PIECE = {True: 256, False: 2048}  # tokens of prompts between two rounds, on a CPU and elsewhere
+_RECENT_PROMPTS = 4  # that are kept after their replies, unless the prefix cache is on
+
+
+class Job(NamedTuple):
+    """One prompt, with what `generate` would have made for it alone."""
+
+    ids: Sequence[int]
+    processors: tf.LogitsProcessorList
+    criteria: tf.StoppingCriteriaList
+    config: tf.GenerationConfig
+    seed: int
+    streamer: Any = None  # it gets each new token, and is not ended
+
+
+class NeedsLockStep(Exception):
+    """The target or its draft runs only on the stock runner."""
+
+
+class Scheduler:
+    """Call it from one thread, with gradients off and the kernels on."""
+
+    def __init__(self, request: Request, job: Job, call: Prepared, height: int, length: int, *, watches: bool) -> None:
+        """`job` and `call` are like those to come. It takes `height` rows at a time, of up to `length` tokens each.
+
+        `watches` says that code of the user's runs between its passes.
+        """
+        model, options, stats = call.model, request.config, request.stats
+        self._request, self._call, self._height = request, call, height
+        self._device = compat.input_device(model)
+        self._samplers: MutableMapping[Hashable, Sampler] = weakref.WeakValueDictionary()
+        self._outputs: dict[Rows, Output] = {}
+        self._drafting = drafting = Drafting(request, call, height, lambda: self._target.reader)
+        inputs = call.kwargs, np.ones((1, len(job.ids)), bool)
+        choice = choose_for_a_target(call, SelfCheck(call), lambda: inputs, options, drafting.taps, length, {})
+        if choice.back_end is None or any(drafter.needs_lock_step() for drafter in drafting.drafters):
+            raise NeedsLockStep
+        self._passed_over = choice.passed_over
+        runner = choice.back_end.open(model, KVStore(compat.cache_windows(compat.cache_in(call.kwargs)), height))
+        recent = None if options.prefix_cache is False else new_prefixes(model, most_entries=_RECENT_PROMPTS)
+        reader = Reader(runner, prefixes_of(model) if options.prefix_cache else recent)
+        self._target: Target = Target(
+            model, reader, drafting.taps, stats, longest=drafting.longest, meets_users_code=watches
+        )
+        self._planner = drafting.planner(self._sampler(job), self._device)
+        self._rounds = Rounds(self._target, drafting.drafters, self._planner, stats, isolates=True)
+
+    @property
+    def rows(self) -> int:
+        """In flight."""
+        return len(self._outputs)
+
+    @property
+    def has_room(self) -> bool:
+        return self.rows < self._height
+
+    def add(self, job: Job) -> Rows:
+        """To cancel it, call `fail` on the result."""
+        rows = _rows_of(self._request, job, self._sampler(job), self._device)
+        self._outputs[rows] = _output_of(job, self._call, self._device)
+        self._rounds.add(rows)
+        return rows
+
+    def step(self) -> list[Rows]:
+        """A piece of the unread prompts, then a round. Returns those that have ended, each with its `error` or none."""
+        rounds = self._rounds
+        rounds.let_go()
+        if rounds.unread:
+            self._request.stats.rounds += 1
+            with reading():
+                self._put(rounds.read(_PIECE[self._device.type == "cpu"]))
+        if len(rounds.replies) > len(rounds.unread):
+            self._put(rounds.round())
+        ended = [rows for rows in self._outputs if rows.done]
+        for rows in ended:
+            del self._outputs[rows]
+            _count(self._request, rows)
+        return ended
+
+    def report(self) -> None:
+        """Bring the request's stats up to date."""
+        self._drafting.report(self._planner, self._target.fallback, self._target.reader.runner.name + self._passed_over)
+
+    def _put(self, columns: Any) -> None:
+        for column in columns:
+            try:
+                with self._planner.paused():
+                    self._outputs[column.rows].put(column)
+            except Exception as error:
+                column.rows.fail(error)
+
+    def _sampler(self, job: Job) -> Sampler:
+        """Jobs with equal settings share one, and so are sampled together."""
+        sampler = _sampler_of(self._request, job)
+        settings = tuple((type(one), *vars(one).items()) for one in job.processors if is_stateless(one))
+        is_plain = all(isinstance(value, int | float | None) for _, *items in settings for _, value in items)
+        if sampler.is_stateful or not is_plain:
+            return sampler
+        return self._samplers.setdefault((sampler.do_sample, settings), sampler)
+
+
+def run_padded(request: Request, call: Prepared, jobs: Sequence[Job], padded: torch.Tensor) -> list[Rows]:
+    """In lock-step, for `NeedsLockStep`. `call` is for `padded`, the jobs' prompts with padding on the left."""
+    outputs = {}
+    for job, ids in zip(jobs, padded.tolist(), strict=True):
+        rows = _rows_of(
+            request, job._replace(ids=ids), _sampler_of(request, job), padded.device, len(ids) - len(job.ids)
+        )
+        outputs[rows] = _output_of(job, call, padded.device)
+    run_call(request, call, outputs, padded.device)
+    for rows in outputs:
+        _count(request, rows)
+    return list(outputs)
+
+
+def _sampler_of(request: Request, job: Job) -> Sampler:
+    sampler = Sampler(job.processors, bool(job.config.do_sample), rule_of(request.config), Ranks(request.target))
+    request.stats.verification = sampler.rule
+    return sampler
+
+
+def _rows_of(request: Request, job: Job, sampler: Sampler, device: torch.device, hidden: int = 0) -> Rows:
+    return Rows(
+        [job.ids],
+        sampler,
+        request.stats,
+        masks=np.arange(len(job.ids))[None] >= hidden,
+        ending=ending_of(job.criteria, job.config, hidden),
+        noise=SharedNoise(Randomness(torch.Generator(device).manual_seed(job.seed)), len(job.ids)),
+        hidden=hidden,
+    )
+
+
+def _output_of(job: Job, call: Prepared, device: torch.device) -> Output:
+    return Output(call._replace(config=job.config), job.criteria, job.streamer, device, Ranks(call.model))
+
+
+def _count(request: Request, rows: Rows) -> None:
+    request.stats.new_tokens = max(request.stats.new_tokens, len(rows.new_tokens()[0]))

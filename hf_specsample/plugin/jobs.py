@@ -1,0 +1,72 @@
+"""From a prompt and `generate`'s arguments to a job for the scheduler, and how many of those fit in memory."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import transformers as tf
+
+from ..engine.request import Request
+from ..engine.scheduler import Job
+from ..runners import compat
+from ..runners.base import Prepared
+from ..runners.devices import free_bytes
+from .dispatch import inside_generate
+
+_MOST_ROWS = {True: 16, False: 128}  # on a CPU, whose passes are bound by arithmetic from there on, and elsewhere
+_SHARE_OF_FREE = 0.5
+_SPARE_TOKENS = 512  # of a row in a store
+_SCORES = 64  # arrays of the vocabulary's size that a row may need at once
+
+
+class BadPrompt(ValueError):
+    """One that fails alone."""
+
+
+def with_job(
+    stock: Callable[..., Any],
+    model: Any,
+    ids: Sequence[int],
+    seed: int,
+    then: Callable[[Job, Prepared], Any],
+    **kwargs: Any,
+) -> Any:
+    """`then(job, call)`, from within `stock`, the model's own `generate`. Raises for a prompt that it cannot take."""
+    context, vocab = compat.context_size(model), compat.embedding_rows(model)
+    if not ids:
+        raise BadPrompt("the prompt is empty")
+    if context and len(ids) >= context:
+        raise BadPrompt(f"the prompt has {len(ids):,} tokens, and the model's context is {context:,}")
+    if not 0 <= min(ids) <= max(ids) < vocab:
+        raise BadPrompt(f"the prompt has a token id outside the model's {vocab:,}")
+
+    if len(ids) >= (kwargs.get("max_length") or len(ids) + 1) and not kwargs.get("max_new_tokens"):
+        raise BadPrompt(f"the prompt has {len(ids):,} tokens, and max_length is {kwargs['max_length']:,}")
+
+    def take(call: Prepared, ids: Any, processors: Any, criteria: Any) -> Any:
+        limit = [tf.MaxLengthCriteria(context)] if context and context < call.config.max_length else []
+        return then(
+            Job(ids[0].tolist(), processors, tf.StoppingCriteriaList([*limit, *criteria]), call.config, seed), call
+        )
+
+    prompt = torch.tensor([ids], device=compat.input_device(model))
+    return inside_generate(stock, take, input_ids=prompt, attention_mask=torch.ones_like(prompt), **kwargs)
+
+
+def rows_that_fit(request: Request, length: int) -> int:
+    """Of `length` tokens each."""
+    models = [compat.base_model(model) for model in (request.target, request.draft) if model is not None]
+    device = compat.input_device(models[0])
+    row = sum(map(_bytes_a_token, models)) * (length + length // 8 + _SPARE_TOKENS)
+    row += 4 * _SCORES * compat.embedding_rows(models[0])
+    return min(max(int(_SHARE_OF_FREE * free_bytes(device) / row), 1), _MOST_ROWS[device.type == "cpu"])
+
+
+def _bytes_a_token(model: Any) -> int:
+    """Of keys and values, as if no layer slid."""
+    values = 0
+    for layer in compat.layer_configs(model.config.get_text_config(decoder=True)):
+        heads = getattr(layer, "num_attention_heads", None) or 1
+        size = getattr(layer, "head_dim", None) or getattr(layer, "hidden_size", 0) // heads
+        values += 2 * size * (getattr(layer, "num_key_value_heads", None) or heads)
+    return values * model.dtype.itemsize
