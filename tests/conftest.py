@@ -7,9 +7,10 @@ import huggingface_hub
 import pytest
 import torch
 
-from hf_specsample.runners import compat
+from hf_specsample.runners import choice, compat
 from hf_specsample.tools.cli import serve
 
+from . import toys
 from .logs import swallowed_errors
 
 pytest.register_assert_rewrite("tests.oracle")
@@ -36,6 +37,21 @@ def no_error_is_swallowed(request):
         yield
     if records and not expected:
         pytest.fail(f"an error was swallowed: {logging.Formatter().format(records[0])}", pytrace=False)
+
+
+@pytest.fixture(params=["stock", "modules", "cpu"])
+def runner(request, monkeypatch):
+    """The name of each runner in turn. It is the fastest on offer to a toy of `sizes`."""
+    if request.param == "stock":
+        monkeypatch.setattr(choice, "BACK_ENDS", ())
+    elif request.param == "cpu":
+        pytest.importorskip("numba")
+    return request.param
+
+
+@pytest.fixture
+def sizes(runner):
+    return dict(toys.WIDE, head_dim=64) if runner == "cpu" else {}
 
 
 @functools.cache

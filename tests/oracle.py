@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from hf_specsample.runners import compat
 
 # A toy draft is as slow as its target, so a tuned length would switch it off: use a fixed one, or `clocks.priced`.
 COUPLED = dict(draft_length=4, verification="coupled")
+TRUSTING = dict(COUPLED, trust_hooks=True)
 GREEDY = dict(do_sample=False)
 SAMPLED = dict(do_sample=True, temperature=0.9, top_p=0.95)
 both_modes = pytest.mark.parametrize("mode", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
@@ -63,11 +65,30 @@ def assert_same(
 
 
 @contextlib.contextmanager
+def before_each_pass(model, watch):
+    """`watch` is given the ids. Unlike a hook, it leaves the choice of a runner as it is."""
+    embed, table = torch.embedding, model.get_input_embeddings()
+
+    def watched(weight, ids, *args):
+        if weight is table.weight:
+            watch(ids)
+        return embed(weight, ids, *args)
+
+    with mock.patch.object(torch, "embedding", watched):
+        yield
+
+
+@contextlib.contextmanager
 def passes(model):
-    """The number of tokens in each pass of `model`."""
+    """The number of tokens in each pass of `model`. The cpu runner lays a batch's rows end to end."""
     widths = []
-    with model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1])):
+    with before_each_pass(model, lambda ids: widths.append(ids.shape[1])):
         yield widths
+
+
+def runner_of(model):
+    """The name alone of what ran its latest call."""
+    return hf_specsample.last_stats(model).runner.partition(";")[0]
 
 
 class Tape:

@@ -9,10 +9,18 @@ import transformers
 import hf_specsample
 
 PACKAGE = Path(hf_specsample.__file__).parent
-# Each part may import only those before it.
-ORDER = ["config", "stats", "memory", "notices", "compat", "atomic", "text", "prompts"]
-ORDER += ["sampling", "kernels", "introspection", "models", "drafters", "graphs", "heads", "self_draft", "planning"]
-ORDER += ["decoding", "checkpoints", "plugin", "loading", "serving", "bench", "distill", "demo", "hub", "cli"]
+# From the ground up. A part may import those on its own floor and below.
+FLOORS = [
+    {"atomic", "config", "differences", "memory", "notices", "stats"},
+    {"sampling"},
+    {"kernels"},
+    {"runners"},
+    {"drafters"},
+    {"engine"},
+    {"plugin"},
+    {"tools", "distill", "demo", "prompts"},
+]
+FLOOR_OF = {part: number for number, floor in enumerate(FLOORS) for part in floor}
 
 
 def imports(path):
@@ -29,13 +37,25 @@ def imports(path):
             yield from ([*base, alias.name] for alias in node.names)
 
 
+def part_of(path):
+    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+
+
+def test_every_part_has_a_floor():
+    assert {part_of(path) for path in PACKAGE.rglob("*.py")} == {*FLOOR_OF, "__init__"}
+
+
 def test_imports_only_go_down():
     for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
-        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for name in imports(path):
-            if name[0] == PACKAGE.name and len(name) > 1 and name[1] in ORDER:
-                assert ORDER.index(name[1]) <= ORDER.index(part), f"{path} imports {'.'.join(name)}"
-            assert not (part == "sampling" and name[0] == "transformers"), path
+            if name[0] == PACKAGE.name:
+                floor = FLOOR_OF.get(name[1] if name[1:] else None, FLOOR_OF["plugin"])  # as the public names are
+                assert floor <= FLOOR_OF[part_of(path)], f"{path} imports {'.'.join(name)}"
+
+
+def test_the_rules_and_the_kernels_know_no_models():
+    for path in [*(PACKAGE / "sampling").rglob("*.py"), *(PACKAGE / "kernels").rglob("*.py")]:
+        assert not {name[0] for name in imports(path)} & {"transformers", "peft", "accelerate"}, path
 
 
 def test_importing_changes_nothing_and_loads_no_extra():
@@ -73,8 +93,8 @@ def own_names(tree):
 
 
 def test_private_upstream_names_and_models_by_name_are_in_compat_alone():
-    trees = {path: ast.parse(path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py")}
-    del trees[PACKAGE / "compat.py"]
+    paths = [path for path in PACKAGE.rglob("*.py") if path.parent != PACKAGE / "runners" / "compat"]
+    trees = {path: ast.parse(path.read_text(encoding="utf-8")) for path in paths}
     ours = {name for tree in trees.values() for name in own_names(tree)}
     ours |= {"_replace", "_asdict", "_fields", "_answers", "_training", "_proj"}  # named tuples', folders, a suffix
     models, found = set(transformers.CONFIG_MAPPING) - {"bit"}, set()

@@ -38,7 +38,9 @@ def test_the_output_is_the_targets_and_its_config_never_changes(make, inputs, ru
     unchanged = []
     target.get_output_embeddings().register_forward_hook(lambda *_: unchanged.append(target.config.to_dict() == before))
     mode = SAMPLED if rule == "coupled" else dict(do_sample=True, top_k=1)
-    options = dict(config=dict(draft_length=2, verification=rule), only_ours=dict(assistant_early_exit=1))
+    options = dict(
+        config=dict(draft_length=2, verification=rule, trust_hooks=True), only_ours=dict(assistant_early_exit=1)
+    )
     stats = assert_same(target, None, gains=False, seeds=[0], **options, **inputs, **mode)
     assert stats.drafted and all(unchanged)
 

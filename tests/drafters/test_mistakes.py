@@ -16,8 +16,8 @@ CALL = dict(seeds=[0], gains=False, max_new_tokens=10, **toys.prompts(9, 5), **S
 def install(monkeypatch, propose, **attributes):
     """`propose(draft, draw, scored)` becomes the call's only drafter."""
 
-    def make_drafters(request, target, rows, sampler):
-        methods = dict(propose=lambda self, _, draft: propose(draft, sampler.draw, self.scored))
+    def make_drafters(request, call, rows, draw, target):
+        methods = dict(propose=lambda self, _, draft: propose(draft, draw, self.scored))
         methods |= dict(observe=lambda self, _, scored: setattr(self, "scored", scored))
         return [type("New", (Drafter,), dict(name="the newcomer", **methods, **attributes))()]
 
@@ -67,8 +67,8 @@ def test_a_free_drafter_that_samples_and_is_passed_over_does_not_bias_the_text(m
     logits = torch.full((1, toys.VOCAB), -torch.inf).index_fill(1, torch.tensor([3, 4]), 0.0)
     logits[0, 3] = 0.5
 
-    def make_drafters(request, target, rows, sampler):
-        free = dict(name="free", is_free=True, propose=lambda self, _, draft: sampler.draw(draft, logits))
+    def make_drafters(request, call, rows, draw, target):
+        free = dict(name="free", is_free=True, propose=lambda self, _, draft: draw(draft, logits))
         return [type("Free", (Drafter,), free)(), type("Silent", (Drafter,), dict(name="silent"))()]
 
     monkeypatch.setattr(decode, "make_drafters", make_drafters)

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from hf_specsample.plugin.tokenizers import same_tokens
 
 from .. import toys
-from ..oracle import CACHE, GREEDY, SAMPLED, assert_same
+from ..oracle import CACHE, GREEDY, SAMPLED, TRUSTING, assert_same
 
 TEXT = "the kettle sings 🎵 привет мир, 你好世界 🙂🙂 and so it goes on; " * 12
 
@@ -67,7 +67,8 @@ def reciter(tokenizer, widths):
 
 
 @pytest.mark.parametrize("sizes", [(256, 275), (275, 256), (266, 290)])
-def test_characters_split_across_tokens_are_drafted_at_a_steady_cost(sizes, monkeypatch):
+@pytest.mark.parametrize("runner", ["stock"], indirect=True)  # a reciter keeps its text on the cache
+def test_characters_split_across_tokens_are_drafted_at_a_steady_cost(sizes, runner, monkeypatch):
     (tokenizer, other), widths, decoded = map(byte_pairs, sizes), [], []
     target, draft = reciter(tokenizer, []), reciter(other, widths)
     decode = type(tokenizer).decode
@@ -75,7 +76,8 @@ def test_characters_split_across_tokens_are_drafted_at_a_steady_cost(sizes, monk
         type(tokenizer), "decode", lambda self, ids, **k: decoded.append(len(ids)) or decode(self, ids, **k)
     )
     kwargs = dict(input_ids=torch.tensor([tokenizer.encode(TEXT)[:5]]), max_new_tokens=130, tokenizer=tokenizer)
-    stats = assert_same(target, draft, only_ours=dict(assistant_tokenizer=other), seeds=[0], **kwargs, **GREEDY)
+    options = dict(config=TRUSTING, only_ours=dict(assistant_tokenizer=other), seeds=[0])
+    stats = assert_same(target, draft, **options, **kwargs, **GREEDY)
     assert stats.tokens_per_round > 2
     assert max(widths) < 25 and max(decoded) < 45
 

@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .. import families, toys
 from ..clocks import priced
-from ..oracle import COUPLED, GREEDY, Tape, passes, plain, speculative
+from ..oracle import COUPLED, GREEDY, Tape, passes, plain, runner_of, speculative
 
 lengths = pytest.mark.parametrize("config", [COUPLED, None], ids=["fixed", "tuned"])
 
@@ -25,17 +25,29 @@ class Reads(TorchDispatchMode):
 
 
 @lengths
-@pytest.mark.parametrize(
-    "make", [toys.causal_lm, families.t5, lambda: toys.causal_lm(**toys.FUSED)], ids=["llama", "t5", "fused"]
-)
+@pytest.mark.parametrize("make", [toys.causal_lm, families.t5], ids=["llama", "t5"])
 def test_it_is_streamed_before_the_self_check_and_before_the_draft_is_touched(make, config):
     target, tape, so_far = make(), Tape(), []
     draft = toys.perturbed(target)
     tape.put = lambda tokens: so_far.append((len(widths), reads.count))
     with passes(target.get_decoder()) as widths, Reads(draft) as reads, priced():
         speculative(target, draft, 0, config, streamer=tape, max_new_tokens=12, **toys.prompts(), **GREEDY)
-    assert so_far[:2] == [(0, 0), (1, 0)]
+    encoded = int(target.config.is_encoder_decoder)  # T5's encoder reads the same table
+    assert so_far[:2] == [(encoded, 0), (encoded + 1, 0)]
     assert all(so_far[-1])
+
+
+@lengths
+def test_on_the_cpu_runner_only_the_first_call_checks_the_model_before_it(config):
+    pytest.importorskip("numba")
+    (target, draft), tape, so_far = toys.pair(**toys.FUSED), Tape(), []
+    tape.put = lambda tokens: so_far.append((len(widths), reads.count))
+    for is_first in (True, False):
+        so_far.clear()
+        with passes(target) as widths, Reads(draft) as reads, priced():
+            speculative(target, draft, 0, config, streamer=tape, max_new_tokens=12, **toys.prompts(), **GREEDY)
+        assert so_far[0] == (0, 0) and so_far[1][1] == 0 and (so_far[1][0] > 1) == is_first
+        assert runner_of(target) == "cpu" and all(so_far[-1])
 
 
 @lengths

@@ -1,11 +1,28 @@
 """Wherever a call is cut short, the caller's cache holds streamed tokens only, and serves the next call."""
 
+import contextlib
+import itertools
+import sys
+
 import pytest
 import torch
 import transformers as tf
 
+from hf_specsample.runners.store import KVStore
+
 from .. import families, toys
-from ..oracle import CACHE, GREEDY, Tape, plain, rewinds_every_cache, speculative
+from ..oracle import (
+    CACHE,
+    COUPLED,
+    GREEDY,
+    TRUSTING,
+    Tape,
+    before_each_pass,
+    plain,
+    rewinds_every_cache,
+    runner_of,
+    speculative,
+)
 
 CACHES = [
     ("llama", "dynamic"),
@@ -29,24 +46,139 @@ def assert_carries_on(target, draft, cache, tape):
     prompt, *columns = map(torch.tensor, tape.chunks)
     ids = torch.column_stack([prompt, *columns, toys.prompts(3, seed=1)["input_ids"]])
     call = dict(input_ids=ids, attention_mask=torch.ones_like(ids), return_dict_in_generate=True, output_logits=True)
-    actual = speculative(target, draft, max_new_tokens=6, **{CACHE: cache}, **call)
+    actual = speculative(target, draft, config=TRUSTING, max_new_tokens=6, **{CACHE: cache}, **call)
     torch.testing.assert_close(actual.logits, plain(target, max_new_tokens=6, **call).logits, atol=1e-3, rtol=1e-3)
+
+
+def new_cache(target, kind):
+    return tf.StaticCache(target.config, 64) if kind == "static" else tf.DynamicCache(config=target.config)
 
 
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize(("kind", "cache"), CACHES)
 def test_ctrl_c_in_a_pass(kind, cache, place):
+    interrupt_a_pass(kind, cache, place)
+
+
+@pytest.mark.parametrize("runner", ["stock"], indirect=True)
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma3_text"])
+def test_ctrl_c_in_a_pass_that_would_otherwise_be_over_our_store(kind, runner):
+    interrupt_a_pass(kind, "dynamic", "between the layers")
+
+
+def interrupt_a_pass(kind, cache, place):
     target = families.decoder(kind)
     draft, tape = toys.perturbed(target), Tape()
-    cache = tf.StaticCache(target.config, 64) if cache == "static" else tf.DynamicCache(config=target.config)
+    cache = new_cache(target, cache)
 
     def interrupt(*_):
         if len(tape.chunks) > 4:
             raise KeyboardInterrupt
 
     with PLACES[place](target, draft).register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
-        speculative(target, draft, streamer=tape, **{CACHE: cache}, **toys.prompts(), **GREEDY)
+        speculative(target, draft, config=TRUSTING, streamer=tape, **{CACHE: cache}, **toys.prompts(), **GREEDY)
     assert tape.ends == 1
+    assert_carries_on(target, draft, cache, tape)
+
+
+@pytest.mark.parametrize(
+    ("moment", "place", "config"),
+    [
+        ("first prompt", "between the layers", COUPLED),
+        ("second prompt", "between the layers", COUPLED),
+        ("second prompt", "after the layers", TRUSTING),
+        ("single step", "between the layers", COUPLED),  # as the hook is not trusted
+        ("single step", "between the layers", dict(draft_length=0, trust_hooks=True)),
+    ],
+)
+@pytest.mark.parametrize(("kind", "cache"), CACHES)
+def test_ctrl_c_outside_a_draft(kind, cache, place, moment, config):
+    target = families.decoder(kind)
+    draft, tape, cache = toys.perturbed(target), Tape(), new_cache(target, cache)
+    ids = toys.prompts(9)["input_ids"]
+    if moment == "second prompt":
+        plain(target, input_ids=ids[:, :4], max_new_tokens=1, **{CACHE: cache})
+
+    def interrupt(*_):
+        if len(tape.chunks) > (4 if moment == "single step" else 0):
+            raise KeyboardInterrupt
+
+    call = dict(input_ids=ids, attention_mask=torch.ones_like(ids), streamer=tape, **{CACHE: cache})
+    with PLACES[place](target, draft).register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        speculative(target, draft, config=config, **call)
+    assert cache.get_seq_length() == {"first prompt": 0, "second prompt": 4, "single step": 12}[moment]
+    assert_carries_on(target, draft, cache, tape)
+
+
+@contextlib.contextmanager
+def ctrl_c(function, when):
+    """Before the first line of `function` at which `when()` holds, as a signal would. The model is left as it is."""
+
+    def on_line(frame, event, argument):
+        if event == "line" and when():
+            raise KeyboardInterrupt  # which also ends the tracing
+        return on_line
+
+    before = sys.gettrace()
+    sys.settrace(lambda frame, *_: on_line if frame.f_code is function.__code__ else None)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
+
+
+def nth(count):
+    numbers = itertools.count()
+    return lambda: next(numbers) == count
+
+
+@torch.no_grad()
+def each_line(target, draft, function):
+    """Interrupts a second turn at each line that `function` runs. Returns how many those are."""
+    ids = toys.prompts(12)["input_ids"]
+    call = dict(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=2)
+    speculative(target, draft, **call)  # so that the self-check is over
+    for line in itertools.count():
+        tape, cache = Tape(), tf.DynamicCache(config=target.config)
+        target(ids[:, :8], **{CACHE: cache})
+        try:
+            with ctrl_c(function, nth(line)):
+                speculative(target, draft, streamer=tape, **{CACHE: cache}, **call)
+        except KeyboardInterrupt:
+            assert len({layer.get_seq_length() for layer in cache.layers}) == 1, line
+            text = torch.column_stack([*map(torch.tensor, tape.chunks), ids[:, :1]])
+            length = cache.get_seq_length()
+            assert 8 <= length < text.shape[1], line
+            actual = target(text[:, length:], **{CACHE: cache}).logits
+            torch.testing.assert_close(actual, target(text).logits[:, length:], atol=1e-3, rtol=1e-3)
+        else:
+            return line
+
+
+@pytest.mark.parametrize(("kind", "runner"), [("mistral", "modules"), ("llama", "cpu")], indirect=["runner"])
+@pytest.mark.parametrize("function", [KVStore.adopt, KVStore.to_cache], ids=["adopt", "to_cache"])
+def test_ctrl_c_while_the_cache_changes_hands(kind, function, runner, sizes):
+    assert each_line(*toys.pair(kind, **families.DECODERS[kind], **sizes), function) > 10
+
+
+@pytest.mark.parametrize("runner", ["cpu"], indirect=True)
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+@pytest.mark.parametrize(("chunks", "length"), [(1, 4), (4, 0), (4, 4)], ids=["prompt", "single step", "draft"])
+def test_ctrl_c_once_the_kernels_have_written_their_keys(chunks, length, kind, runner, sizes):
+    from hf_specsample.runners.cpu.runner import FusedDecoder
+
+    target, draft = toys.pair(kind, **families.DECODERS[kind], **sizes)
+    tape, cache, ids, passes = Tape(), tf.DynamicCache(config=target.config), toys.prompts(12)["input_ids"], []
+    speculative(target, draft, input_ids=ids[:, :8], max_new_tokens=1, **{CACHE: cache})
+    assert runner_of(target) == runner
+    call = dict(input_ids=ids, attention_mask=torch.ones_like(ids), streamer=tape, **{CACHE: cache})
+    with (
+        before_each_pass(target, lambda _: passes.append(len(tape.chunks))),
+        ctrl_c(FusedDecoder.finish, lambda: passes and passes[-1] >= chunks),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        speculative(target, draft, config=dict(draft_length=length), **call)
+    assert [layer.get_seq_length() for layer in cache.layers] == [8 if chunks == 1 else 12 + len(tape.chunks) - 2] * 2
     assert_carries_on(target, draft, cache, tape)
 
 
@@ -59,7 +191,7 @@ def test_the_targets_own_error_reaches_the_caller(error):
             raise error("from the target")
 
     with target.model.layers[0].register_forward_hook(fail), pytest.raises(error, match="from the target"):
-        speculative(target, draft, streamer=tape, **{CACHE: cache}, **toys.prompts(7), **GREEDY)
+        speculative(target, draft, config=TRUSTING, streamer=tape, **{CACHE: cache}, **toys.prompts(7), **GREEDY)
     assert [layer.get_seq_length() for layer in cache.layers] == [7 + len(tape.chunks) - 2] * 2
     assert_carries_on(target, draft, cache, tape)
 
@@ -89,6 +221,6 @@ def test_ctrl_c_in_the_self_check_leaves_no_verdict_and_no_trace(passes_before):
 
     target.model.layers[0].register_forward_hook(interrupt)
     with pytest.raises(KeyboardInterrupt):
-        speculative(target, draft, streamer=tape, **{CACHE: cache}, **toys.prompts(7), **GREEDY)
+        speculative(target, draft, config=TRUSTING, streamer=tape, **{CACHE: cache}, **toys.prompts(7), **GREEDY)
     assert (len(tape.chunks), cache.get_seq_length()) == (2, 7)
     assert_carries_on(target, draft, cache, tape)

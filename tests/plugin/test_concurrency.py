@@ -18,7 +18,7 @@ from hf_specsample import memory
 from hf_specsample.plugin.checkpoints.checkpoint import Checkpoint
 
 from .. import toys
-from ..oracle import COUPLED, SAMPLED, Tape, assert_same, plain, speculative
+from ..oracle import COUPLED, SAMPLED, Tape, assert_same, before_each_pass, plain, speculative
 
 CALL = dict(max_new_tokens=10, **toys.prompts(7))
 PATIENCE = 900  # seconds after which a hang fails the test
@@ -77,7 +77,6 @@ def succeeds_in_a_child(action):
 @pytest.mark.parametrize("moment", ["self-check", "draft", "seeded beam search", "remembering"])
 def test_a_child_forked_during_a_call_can_generate(moment):
     (target, draft), gate = toys.pair(noise=0.01, **toys.WIDE), Gate(3)
-    (draft if moment == "draft" else target).model.norm.register_forward_hook(gate)
 
     def beam_search():
         speculative(target, draft, 0, dict(seed=1), fallback="beam search", num_beams=2, **CALL)
@@ -92,7 +91,10 @@ def test_a_child_forked_during_a_call_can_generate(moment):
         beam_search()
 
     actions = {"seeded beam search": beam_search, "remembering": remembering}
-    with gate.holding(actions.get(moment, lambda: speculative(target, draft, **CALL))):
+    with (
+        before_each_pass(draft if moment == "draft" else target, gate),
+        gate.holding(actions.get(moment, lambda: speculative(target, draft, **CALL))),
+    ):
         assert succeeds_in_a_child(in_the_child)
 
 

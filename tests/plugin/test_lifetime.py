@@ -8,6 +8,9 @@ import pytest
 import transformers as tf
 
 import hf_specsample
+from hf_specsample.memory import memory_of
+from hf_specsample.runners.base import Runner
+from hf_specsample.runners.stock import StockRunner
 
 from .. import toys
 from ..clocks import priced
@@ -65,14 +68,29 @@ def test_a_draft_that_has_failed_is_freed(survived):
     assert not lives()
 
 
-def test_both_caches_of_a_conversation_go_with_the_callers():
-    (target, draft), cache, caches = toys.pair(), tf.DynamicCache(), weakref.WeakSet()
-    for model in (target, draft):
-        model.register_forward_hook(lambda _, __, output: caches.add(output[CACHE]))
+def test_both_caches_of_a_conversation_go_with_the_callers(runner, sizes):
+    (target, draft), cache = toys.pair(**sizes), tf.DynamicCache()
     speculative(target, draft, **{CACHE: cache}, **toys.prompts(), **SAMPLED)
+    (conversation,) = memory_of(draft).conversations[cache].values()
+    caches = weakref.WeakSet([cache, conversation["held"].store])
+    del conversation
     assert len(caches) == 2
     del cache
     assert not caches
+
+
+def test_no_store_outlives_a_call(runner, sizes, monkeypatch):
+    kind = StockRunner if runner == "stock" else Runner
+    stores, keep = [], kind.keep
+
+    def note(self, lengths):
+        stores.append(weakref.ref(self.store))
+        keep(self, lengths)
+
+    monkeypatch.setattr(kind, "keep", note)
+    target, draft = toys.pair(**sizes)
+    speculative(target, draft, **toys.prompts(), **SAMPLED)
+    assert stores and not any(store() for store in stores)
 
 
 def test_a_generate_that_is_kept_keeps_its_model_as_a_bound_method_does():

@@ -5,7 +5,7 @@ import pytest
 
 from .. import families, toys
 from ..clocks import priced
-from ..oracle import COUPLED, GREEDY, SAMPLED, assert_same, plain
+from ..oracle import COUPLED, GREEDY, SAMPLED, TRUSTING, assert_same, plain
 
 PROMPT = toys.prompts(8)
 CALL = dict(seeds=[0], max_new_tokens=14, **PROMPT, **SAMPLED)
@@ -59,6 +59,6 @@ def test_a_verdict_on_one_rows_adapter_does_not_cover_another():
     toys.seeded(lambda: (target.add_adapter("other", families.lora(3)), target)[1])
     projection = target.get_base_model().model.layers[1].mlp.down_proj
     projection.lora_B["other"].register_forward_hook(lambda _, __, states: states + 9 * states.mean(1, keepdim=True))
-    call = CALL | toys.prompts(7, 7, 7)
+    call = CALL | toys.prompts(7, 7, 7) | dict(config=TRUSTING)
     assert_same(target, draft, gains=False, adapter_names=["default", "__base__", "default"], **call)
     assert_same(target, draft, fallback="the target", adapter_names=["default", "__base__", "other"], **call)

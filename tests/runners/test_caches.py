@@ -8,7 +8,7 @@ import hf_specsample
 from hf_specsample.memory import memory_of
 
 from .. import families, toys
-from ..oracle import CACHE, GREEDY, REWINDS_EVERY_CACHE, SAMPLED, assert_same, both_modes, plain, speculative
+from ..oracle import CACHE, GREEDY, REWINDS_EVERY_CACHE, SAMPLED, assert_same, both_modes, passes, plain, speculative
 
 
 def fallback_of(kind):
@@ -76,16 +76,16 @@ def test_a_cache_serves_chat_turns_with_and_without_a_draft(kind):
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
-def test_the_draft_reads_only_what_is_new_in_each_turn(kind):
-    target = families.decoder(kind)
-    draft, cache, widths = toys.perturbed(target, 0), tf.DynamicCache(config=target.config), []
-    draft.get_input_embeddings().register_forward_hook(lambda _, inputs, __: widths.append(inputs[0].shape[1]))
+def test_the_draft_reads_only_what_is_new_in_each_turn(kind, runner, sizes):
+    target = toys.causal_lm(kind, **families.DECODERS[kind], **sizes)
+    draft, cache = toys.perturbed(target, 0), tf.DynamicCache(config=target.config)
     ids = toys.prompts(40)["input_ids"]
-    for _ in range(3):
-        ids = speculative(target, draft, input_ids=ids, attention_mask=torch.ones_like(ids), **{CACHE: cache})
-        ids = torch.cat([ids, toys.prompts(3)["input_ids"]], 1)
-        assert hf_specsample.last_stats(target).acceptance_rate == 1
-    assert widths[0] == 40 and max(widths[1:]) < 10
+    with passes(draft) as widths:
+        for _ in range(3):
+            ids = speculative(target, draft, input_ids=ids, attention_mask=torch.ones_like(ids), **{CACHE: cache})
+            ids = torch.cat([ids, toys.prompts(3)["input_ids"]], 1)
+            assert hf_specsample.last_stats(target).acceptance_rate == 1
+    assert [width for width in widths if width >= 10] == [40]
     assert memory_of(draft).conversations
     del cache
     gc.collect()

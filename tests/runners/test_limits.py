@@ -6,7 +6,18 @@ import torch
 import hf_specsample
 
 from .. import toys
-from ..oracle import CACHE, GREEDY, REWINDS_EVERY_CACHE, SAMPLED, Tape, assert_same, both_modes, plain, speculative
+from ..oracle import (
+    CACHE,
+    GREEDY,
+    REWINDS_EVERY_CACHE,
+    SAMPLED,
+    TRUSTING,
+    Tape,
+    assert_same,
+    both_modes,
+    plain,
+    speculative,
+)
 from ..sweep.judging import FALLS_BACK, SPECULATES, judge
 
 
@@ -47,7 +58,9 @@ def test_position_encodings_that_switch(kind, settings, fallback, prompt):
 def test_a_target_that_looks_ahead_is_found_out_and_warned_of_once(recwarn):
     target, draft = toys.pair()
     target.model.norm.register_forward_hook(lambda _, __, states: states + states.mean(1, keepdim=True))
-    stats = assert_same(target, draft, fallback="several tokens in one pass", **toys.prompts(), **SAMPLED)
+    stats = assert_same(
+        target, draft, config=TRUSTING, fallback="several tokens in one pass", **toys.prompts(), **SAMPLED
+    )
     assert not stats.drafted
     assert [stats.fallback in str(warning.message) for warning in recwarn].count(True) == 1
 
@@ -60,7 +73,7 @@ def test_a_target_with_state_that_a_rewind_misses_is_found_out():
 
     target, draft = toys.pair()
     target.register_forward_hook(favour_the_count_of_tokens_read, with_kwargs=True)
-    assert_same(target, draft, fallback="is rewound", **toys.prompts(), **SAMPLED)
+    assert_same(target, draft, config=TRUSTING, fallback="is rewound", **toys.prompts(), **SAMPLED)
 
 
 def test_a_target_with_dropout_switched_on_decodes_plainly():

@@ -10,7 +10,7 @@ import transformers as tf
 import hf_specsample
 
 from .. import families, toys
-from ..oracle import GREEDY, SAMPLED, assert_same, both_modes, plain, speculative
+from ..oracle import GREEDY, SAMPLED, TRUSTING, assert_same, both_modes, plain, speculative
 
 
 def narrowed(model, rows):
@@ -79,7 +79,7 @@ def test_encoder_decoders_run_each_encoder_once(make, inputs):
     assert_same(target, toys.perturbed(target, 0.03), **inputs)
     for model in (target, draft):
         model.get_encoder().register_forward_hook(lambda encoder, *_: runs.append(encoder))
-    speculative(target, draft, **inputs)
+    speculative(target, draft, config=TRUSTING, **inputs)
     assert runs == [target.get_encoder(), draft.get_encoder()]
 
 

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
-import types
+import os
 from unittest import mock
 
+import accelerate
 import pytest
 import torch
 import transformers as tf
@@ -14,9 +15,21 @@ from transformers.models.llama import modeling_llama
 
 from .. import families, toys
 from ..clocks import priced
-from ..oracle import CACHE, GREEDY, INEXACT, SAMPLED, assert_same, passes, plain, rewinds_every_cache, speculative
+from ..oracle import (
+    CACHE,
+    GREEDY,
+    INEXACT,
+    SAMPLED,
+    TRUSTING,
+    assert_same,
+    passes,
+    plain,
+    rewinds_every_cache,
+    runner_of,
+    speculative,
+)
 
-CALL = dict(seeds=[0], max_new_tokens=12, **toys.prompts(), **SAMPLED)
+CALL = dict(seeds=[0], config=TRUSTING, max_new_tokens=12, **toys.prompts(), **SAMPLED)
 
 
 def mixed(states):
@@ -91,7 +104,7 @@ def patched_function(model):
 
 def patched_torch(model):
     silu = nn.functional.silu
-    return mock.patch.object(nn.functional, "silu", lambda states: mixed(silu(states)))
+    return mock.patch.object(nn.functional, "silu", lambda states, inplace=False: mixed(silu(states)))
 
 
 class function_mode(torch.overrides.TorchFunctionMode):
@@ -142,32 +155,46 @@ def test_a_change_to_a_used_model_stops_speculation_for_as_long_as_it_lasts(chan
     assert_same(target, draft, **CALL)
 
 
-def test_a_hook_with_a_switch_is_judged_in_each_position():
-    (target, draft), steering = toys.pair(noise=0), dict(on=False)
-    target.model.norm.register_forward_hook(lambda _, __, states: mixed(states) if steering["on"] else states)
-    for steering["on"] in (False, True, False):
-        assert_same(target, draft, fallback=INEXACT if steering["on"] else None, **CALL)
+class Switched(Mixing):
+    is_on = False
+
+    def forward(self, states):
+        return super().forward(states) if self.is_on else self.inner(states)
 
 
-def counting_closure(model, acts):
-    count = 0
-
-    def steer(module, inputs, states):
-        nonlocal count
-        count += 1
-        return -states if acts(count) else states
-
-    model.model.norm.register_forward_hook(steer)
+def test_a_module_with_a_switch_is_judged_in_each_position():
+    target, draft = toys.pair(noise=0)
+    target.model.norm = Switched(target.model.norm)
+    for target.model.norm.is_on in (False, True, False):
+        assert_same(target, draft, fallback=INEXACT if target.model.norm.is_on else None, **CALL)
 
 
-def counting_object(model, acts):
-    counter = types.SimpleNamespace(count=0)
+class Gated(nn.Module):
+    """As an adapter that starts at zero, it does nothing until it has been trained."""
 
-    def steer(module, inputs, states):
-        counter.count += 1
-        return -states if acts(counter.count) else states
+    def __init__(self, inner, holder):
+        super().__init__()
+        self.inner, self.gate = inner, holder(torch.zeros(toys.SIZES["hidden_size"]))
 
-    model.model.norm.register_forward_hook(steer)
+    def forward(self, states):
+        return self.inner(states + self.gate * states.mean(1, keepdim=True))
+
+
+NEW_WEIGHTS = {
+    "in place": lambda module, value: module.gate.detach().fill_(value),
+    "through data": lambda module, value: module.gate.data.fill_(value),
+    "new data": lambda module, value: setattr(module.gate, "data", torch.full_like(module.gate, value)),
+}
+
+
+@pytest.mark.parametrize("holder", [nn.Parameter, nn.Buffer, torch.clone], ids=["weight", "buffer", "attribute"])
+@pytest.mark.parametrize("way", NEW_WEIGHTS)
+def test_new_weights_in_a_users_module_are_judged_anew(way, holder):
+    target, draft = toys.pair(noise=0)
+    target.model.norm = Gated(target.model.norm, holder)
+    for value in (0.0, 1.0, 0.0):
+        NEW_WEIGHTS[way](target.model.norm, value)
+        assert_same(target, draft, fallback=INEXACT if value else None, **CALL)
 
 
 class Counting(nn.Module):
@@ -180,22 +207,31 @@ class Counting(nn.Module):
         return self.inner(-states if self.acts(self.count) else states)
 
 
-def counting_module(model, acts):
-    model.model.norm = Counting(model.model.norm, acts)
+class Recording(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.widths = inner, []
+
+    def forward(self, states):
+        self.widths.append(states.shape[1])
+        return self.inner(states)
 
 
-@pytest.mark.parametrize("attach", [counting_closure, counting_object, counting_module])
-@pytest.mark.parametrize(
-    ("acts", "fallback"),
-    [(lambda count: count <= 15, "count of passes"), (lambda count: count > 15, "count of passes"), (bool, None)],
-    ids=["at first", "later", "always"],
-)
-def test_steering_that_goes_by_a_count_of_passes_decodes_plainly(attach, acts, fallback):
-    (ours, draft), theirs = toys.pair(noise=0), toys.causal_lm()
-    attach(ours, acts)
-    attach(theirs, acts)
+@pytest.mark.parametrize("acts", [lambda count: count <= 15, lambda count: count > 15], ids=["at first", "later"])
+def test_a_module_that_counts_its_passes_decodes_plainly(acts, runner, sizes):
+    (ours, draft), theirs = toys.pair(noise=0, **sizes), toys.causal_lm(**sizes)
+    for model in (ours, theirs):
+        model.model.norm = Counting(model.model.norm, acts)
     call = dict(max_new_tokens=24, **toys.prompts(), **SAMPLED)
-    assert torch.equal(speculative(ours, draft, fallback=fallback, **call), plain(theirs, **call))
+    assert torch.equal(speculative(ours, draft, fallback="keeps state", **call), plain(theirs, **call))
+    assert ours.model.norm.count == theirs.model.norm.count == 24
+
+
+def test_a_module_that_records_its_passes_keeps_no_trace_of_the_check(runner, sizes):
+    target, draft = toys.pair(noise=0, **sizes)
+    target.model.norm = Recording(target.model.norm)
+    speculative(target, draft, fallback="keeps state", max_new_tokens=9, **toys.prompts(7))
+    assert target.model.norm.widths == [7] + [1] * 8
 
 
 def test_one_hook_in_place_of_another_is_judged_anew():
@@ -207,14 +243,15 @@ def test_one_hook_in_place_of_another_is_judged_anew():
             assert_same(target, draft, fallback=INEXACT, **CALL)
 
 
-def test_an_unchanged_model_is_checked_once():
-    target, draft = toys.pair()
+def test_an_unchanged_model_is_checked_once(runner, sizes):
+    target, draft = toys.pair(**sizes)
     with passes(target) as widths:
         first = speculative(target, draft, return_dict_in_generate=True, **toys.prompts(7)).speculative_stats
         assert len(widths) > first.rounds
         widths.clear()
         again = speculative(target, draft, return_dict_in_generate=True, **toys.prompts(9, seed=1)).speculative_stats
         assert len(widths) == again.rounds
+    assert runner_of(target) == runner
 
 
 def is_padded(arguments):
@@ -240,7 +277,8 @@ STATIC = dict(cache_implementation="static")
     ],
     ids=["padded", "unpadded", "no cache", "static", "dynamic"],
 )
-def test_the_check_is_of_the_kind_of_call_that_is_made(goes_wrong, sound, unsound):
+@pytest.mark.parametrize("runner", ["stock"], indirect=True)  # only there does a pass show the kind of its call
+def test_the_check_is_of_the_kind_of_call_that_is_made(goes_wrong, sound, unsound, runner):
     def spoil(module, args, kwargs, output):
         if goes_wrong(kwargs):
             output.last_hidden_state = mixed(output.last_hidden_state)
@@ -275,6 +313,59 @@ def test_a_leak_from_later_tokens_is_found_even_where_rounding_could_hide_it(dty
     assert_same(target, draft, fallback=INEXACT, **CALL)
 
 
+class OffInWidePasses(nn.Module):
+    """No token sees a later one, so only the size of the difference gives it away."""
+
+    def __init__(self, inner, error):
+        super().__init__()
+        self.inner, self.error = inner, error
+
+    def forward(self, states):
+        return self.inner(states) * (1 + self.error * (states.shape[1] > 1))
+
+
+@pytest.mark.parametrize("error", [0.05, 0.1])
+def test_a_difference_beyond_the_rounding_of_bfloat16_is_refused(error, runner, sizes):
+    target, draft = (model.bfloat16() for model in toys.pair(noise=0, **sizes | dict(initializer_range=0.05)))
+    target.model.norm = OffInWidePasses(target.model.norm, error)
+    speculative(target, draft, fallback=INEXACT, **toys.prompts())
+
+
+@pytest.mark.parametrize(
+    ("kind", "depth", "dtype"),
+    [("llama", 8, torch.bfloat16), ("qwen3", 2, torch.bfloat16), ("gpt2", 4, torch.bfloat16), ("llama", 2, torch.half)],
+    ids=str,
+)
+def test_honest_rounding_passes(kind, depth, dtype, runner, sizes):
+    target = toys.causal_lm(kind, num_hidden_layers=depth, **sizes).to(dtype)
+    output = speculative(
+        target, toys.perturbed(target, 0), return_dict_in_generate=True, max_new_tokens=8, **toys.prompts(3, 7)
+    )
+    assert output.speculative_stats.accepted
+    if runner != "cpu" or (kind != "gpt2" and dtype is torch.bfloat16):
+        assert runner_of(target) == runner, output.speculative_stats.runner
+
+
+@pytest.fixture
+def accelerator():
+    with mock.patch.dict(os.environ):
+        yield accelerate.Accelerator(mixed_precision="bf16", cpu=True)
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def test_a_model_prepared_for_mixed_precision_speculates(accelerator, runner, sizes):
+    target, draft = toys.pair(noise=0, **sizes)
+    target = accelerator.prepare_model(target)
+    assert "forward" in vars(target)
+    assert speculative(target, draft, return_dict_in_generate=True, **toys.prompts()).speculative_stats.accepted
+
+
+def test_a_call_under_autocast_speculates(runner, sizes):
+    with torch.autocast("cpu", torch.bfloat16):
+        output = speculative(*toys.pair(noise=0, **sizes), return_dict_in_generate=True, **toys.prompts())
+    assert output.speculative_stats.accepted
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_routed_experts_are_not_taken_for_a_leak(dtype):
     """Other tokens in a pass change the sizes of the experts' products, and so the rounding."""
@@ -299,7 +390,7 @@ def test_the_check_makes_no_second_cache_of_the_calls_length(way, monkeypatch):
         caches[id(kwargs[CACHE])] = kwargs[CACHE]
 
     target.register_forward_pre_hook(note, with_kwargs=True)
-    speculative(target, draft, **arguments, **toys.prompts())
+    speculative(target, draft, config=TRUSTING, **arguments, **toys.prompts())
     *others, longest = sorted(cache.layers[0].keys.shape[2] for cache in caches.values())
     assert longest == length and others and max(others) < 40
 

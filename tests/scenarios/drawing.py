@@ -109,7 +109,7 @@ def _turn(dice, rows, draft, cache, adapters):
         settings |= FEW_TOKENS
         settings.pop("no_repeat_ngram_size", None)  # it would leave no token at all
     hook = dice.maybe(0.2, ["scales", "scales", "scales", "steers the last token", "looks ahead"])
-    config["trust_hooks"] = hook == "scales" and dice.chance(0.8)
+    config["trust_hooks"] = dice.chance({None: 0.2, "scales": 0.8}.get(hook, 0.5))  # the self-check finds the others
     if settings["do_sample"] and not cache.startswith("own") and dice.chance(0.15):
         settings["num_return_sequences"] = 2
     if cache != "none" and dice.chance(0.15):

@@ -14,7 +14,7 @@ import hf_specsample
 from .. import families, toys
 from ..clocks import priced
 from ..logs import swallowed_errors
-from ..oracle import CACHE, REWINDS_EVERY_CACHE
+from ..oracle import CACHE, INEXACT, REWINDS_EVERY_CACHE, runner_of
 from . import cast
 
 STATIC_LENGTH = 128
@@ -131,6 +131,12 @@ def _speculative_call(scenario, turn, target, arguments, seed, counts):
     if stats.fallback:
         assert any(re.search(excuse, stats.fallback) for excuse in _excuses(scenario, turn)), stats.fallback
     counts.update({"fell back": bool(stats.fallback), "kept draft tokens": bool(stats.accepted)})
+    if stats.runner:
+        counts[f"on {runner_of(target)}"] += 1
+    if turn.hook and not turn.config["trust_hooks"]:
+        assert not stats.drafted, "a draft went through a hook that was not trusted"
+    elif turn.hook:
+        counts["kept tokens through a trusted hook"] += bool(stats.accepted)
     if scenario.draft in ("head", "self") and not (stats.fallback or turn.config["lookup"]):
         counts[f"kept tokens of {scenario.draft}"] += bool(stats.accepted)
     return call
@@ -140,7 +146,9 @@ def _excuses(scenario, turn):
     """Patterns for the fallbacks that docs/compatibility.md allows this call."""
     static = "static" in scenario.cache
     if turn.hook and not turn.config["trust_hooks"]:
-        yield "the target|hook"
+        yield "a hook"
+    if turn.hook not in (None, "scales"):
+        yield INEXACT
     if scenario.draft == "self" and (static or scenario.cache == "none" or not turn.config["fast_kernels"]):
         yield "the 4-bit copy"
     if scenario.draft in ("raises", "nan"):

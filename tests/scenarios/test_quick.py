@@ -20,3 +20,5 @@ def test_random_mixes_of_features_go_as_in_plain_generate(survived):
     counts = sum((play(draw(seed)) for seed in SEEDS), Counter())
     assert counts["kept draft tokens"] >= 30 and counts["calls"] >= 100
     assert counts["kept tokens of head"] >= 2 and counts["kept tokens of self"] >= 2
+    assert min(counts[f"on {runner}"] for runner in ("stock", "modules", "cpu")) >= 10, counts
+    assert counts["kept tokens through a trusted hook"] >= 2

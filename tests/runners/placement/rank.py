@@ -1,4 +1,4 @@
-"""One rank's share of test_ranks.py: `python -m tests.placement.rank FOLDER` writes what each case returned."""
+"""One rank's share of test_ranks.py: `python -m tests.runners.placement.rank FOLDER` writes what each case returned."""
 
 import dataclasses
 import datetime

@@ -32,11 +32,11 @@ PLACEMENTS = {
 }
 
 
-def speculate(target, reference, inputs, **drafting):
+def speculate(target, reference, inputs, config=COUPLED, **drafting):
     torch.manual_seed(0)
     expected = reference.generate(**inputs, **SAMPLED)
     torch.manual_seed(0)
-    output = hf_specsample.generate(target, **inputs, **SAMPLED, **drafting, speculative_config=COUPLED)
+    output = hf_specsample.generate(target, **inputs, **SAMPLED, **drafting, speculative_config=config)
     stats = hf_specsample.last_stats(target)
     assert torch.equal(output, expected)
     assert stats.fallback is None and 0 < stats.accepted < stats.drafted
@@ -77,7 +77,8 @@ def test_tied_embeddings_on_disk(tmp_path):
 def test_offloaded_weights_are_read_once_a_round(tmp_path):
     reference, draft = toys.pair()
     target, inputs, passes = PLACEMENTS["a layer on disk"](reference, tmp_path), toys.prompts(7), []
-    speculate(target, reference, inputs, assistant_model=draft)  # the first call also checks the model
     target.model.layers[1].register_forward_hook(lambda *_: passes.append(None))
-    speculate(target, reference, inputs, assistant_model=draft)
+    for _ in range(2):  # the first call also checks the model
+        passes.clear()
+        speculate(target, reference, inputs, COUPLED | {"trust_hooks": True}, assistant_model=draft)
     assert len(passes) == hf_specsample.last_stats(target).rounds < SAMPLED["max_new_tokens"]

@@ -30,7 +30,7 @@ def ranks(tmp_path_factory):
     try:
         for rank in "01":
             with open(folder / f"{rank}.log", "w") as log:
-                command = [sys.executable, "-m", "tests.placement.rank", folder]
+                command = [sys.executable, "-m", "tests.runners.placement.rank", folder]
                 environment = dict(shared, RANK=rank, LOCAL_RANK=rank)
                 root = Path(__file__).parents[3]
                 processes.append(subprocess.Popen(command, cwd=root, env=environment, stdout=log, stderr=log))
