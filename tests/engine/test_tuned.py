@@ -24,7 +24,7 @@ def test_drafting_stops_and_starts_within_a_call_and_every_logit_is_plains(kind,
         max_new_tokens=40, return_dict_in_generate=True, output_logits=True, **toys.prompts(*lengths), **SAMPLED
     )
     expected, state = plain(target, **call), torch.get_rng_state()
-    with passes(target) as widths, priced(step=0.3, column=0.15, jitter=0.4):
+    with passes(target) as widths, priced(step=0.6, column=0.15, jitter=0.4):
         actual = speculative(target, draft, 0, None, **call)
     assert torch.equal(actual.sequences, expected.sequences) and torch.equal(torch.get_rng_state(), state)
     torch.testing.assert_close(actual.logits, expected.logits, atol=1e-3, rtol=1e-3)

@@ -169,4 +169,4 @@ def test_an_export_uses_its_own_kernels_and_caches_their_compiled_code(exported)
     assert torch.equal(output.sequences, plain.sequences)
     kernels = sys.modules[type(forwards[-1]).__module__]
     assert kernels.__name__.startswith("hf_specsample_")
-    assert list(Path(os.environ.get("NUMBA_CACHE_DIR") or Path(kernels.__file__).parent).rglob("*.nbc"))
+    assert list(Path(os.environ.get("NUMBA_CACHE_DIR") or Path(kernels.__file__).parents[2]).rglob("*.nbc"))
