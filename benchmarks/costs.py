@@ -18,12 +18,12 @@ from unittest import mock
 import numpy as np
 import torch
 import transformers as tf
+from hf_specsample.drafters.opening import open_draft
+from hf_specsample.runners.batch import Batch
 
 import hf_specsample
-from hf_specsample.drafters.opening import open_draft
 from hf_specsample.prompts import Example
 from hf_specsample.runners import compat
-from hf_specsample.runners.batch import Batch
 from hf_specsample.runners.choice import on_cpu
 from hf_specsample.runners.cpu.obstacles import torch_reads_faster
 from hf_specsample.runners.cpu.swap import fast_kernels

@@ -26,8 +26,8 @@ from ..sampling.vocabulary import embeddable
 SMALLEST = 8_000_000  # weights of a draft that gets an int8 copy; a smaller one is not held back by memory
 _PADDING = -1  # in a remembered text
 
-# A draft's arguments for `generate`, all but its ids, their mask and its cache. With `num_return_sequences`, tensors have one row
-# for each prompt, as only `generate` knows how to repeat images and the like.
+# A draft's arguments for `generate`, all but its ids, their mask and its cache. With `num_return_sequences`,
+# tensors have one row for each prompt, as only `generate` knows how to repeat images and the like.
 Inputs = dict[str, Any]
 
 

@@ -68,7 +68,7 @@ class Matcher:
 
 
 class Siblings:
-    """The replies to one prompt, which repeat each other. A pair of tokens leads to the latest places that end in it."""
+    """The replies to one prompt, which repeat each other. A pair of tokens leads to its latest places."""
 
     def __init__(self) -> None:
         self._places: dict[tuple[int, int], deque[tuple[Text, int]]] = defaultdict(lambda: deque(maxlen=_PLACES))

@@ -169,7 +169,7 @@ class CallTarget(Target):
         if reason := reason or obstacles.in_call(self._call, cache) or self._check.of_stock(cache, rows):
             return reason
         for window in windows_within(cache, self._max_length + max(self._surplus(), 0)):
-            if reason := self.ranks.agree_on(self._check.of_stock(cache, 1, window)):
+            if reason := self.ranks.agree_on(self._check.of_stock(cache, rows, window)):
                 self._limits.end_at(window, f"past its window of {window} tokens {reason}")
         return None
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import torch
@@ -78,19 +78,17 @@ def run_call(request: Request, call: Prepared, outputs: dict[Rows, Output], devi
     )
     for rows in outputs:
         rounds.add(rows)
-    with target.running(), compat.room_for_more_graphs(is_compiled=is_compiled):
-        # Compiled passes have few shapes, and keep cuDNN.
-        with contextlib.closing(
-            after_the_prompt(rounds.to_the_end(), device.type == "cuda" and not is_compiled)
-        ) as columns:
-            for column in columns:
-                with planner.paused():
-                    outputs[column.rows].put(column)
+    avoids_cudnn = device.type == "cuda" and not is_compiled  # compiled passes have few shapes
+    columns = contextlib.closing(_after_the_prompt(rounds.to_the_end(), avoids_cudnn))
+    with target.running(), compat.room_for_more_graphs(is_compiled=is_compiled), columns as committed:
+        for column in committed:
+            with planner.paused():
+                outputs[column.rows].put(column)
     drafting.report(planner, target.fallback, target.runner)
     return target.cache
 
 
-def after_the_prompt(columns: Iterator[Column], avoids_cudnn: bool) -> Any:
+def _after_the_prompt(columns: Iterator[Column], avoids_cudnn: bool) -> Generator[Column, None, None]:
     """The prompt is read as plain `generate` reads it."""
     with contextlib.ExitStack() as ending:
         for count, column in enumerate(columns):

@@ -92,7 +92,7 @@ def _quiet_until(criterion: Any) -> int:
 def _recorded(record: Record, name: str) -> Any:
     """What a pass over this column's token alone would have given."""
     if name in ("scores", "logits"):
-        return getattr(record.verdict, name)[:, record.index].clone()
+        return getattr(record.verdict, name)[:, record.place].clone()
     layers = getattr(record.scored.outputs, name)
     width = record.scored.logits.shape[1]
     if width == 1 or layers is None:

@@ -53,7 +53,7 @@ class Part:
         return [self.of(probs) for probs in self._draft.probs[first : min(end, self.length)]]
 
     def texts(self, column: int) -> list[Tensor]:
-        """The ids before that `column` of the draft, as processors see them, in blocks of rows that are equally long."""
+        """The ids before that `column` of the draft, as processors see them, in blocks of equally long rows."""
         blocks = [slice(None)] if self._is_aligned else [slice(row, row + 1) for row in range(len(self.replies))]
         excerpts = [
             Excerpt(self.replies[rows], np.array(self.starts[rows]), self.tokens[rows, :column]) for rows in blocks

@@ -1,7 +1,7 @@
 """Logits processors: which may see a rejected prefix, and applying them to several columns at once."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -60,7 +60,7 @@ def settings_of(warpers: Sequence[Any]) -> Tensor:
     return torch.tensor([getattr(warper, _WARPERS[type(warper)], 0.0) for warper in warpers], device="cpu").float()
 
 
-def signature_of(warpers: Sequence[Any]) -> Hashable:
+def signature_of(warpers: Sequence[Any]) -> tuple[Any, ...]:
     """All else about them."""
     return tuple(
         (type(one), *(item for item in vars(one).items() if item[0] != _WARPERS[type(one)])) for one in warpers

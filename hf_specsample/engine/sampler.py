@@ -92,7 +92,7 @@ class Sampler:
         return Verdict(bool(rows[0][0]), drafted, tokens, [row[-invalid:] for row in rows], logits, scores)
 
     def _run(self, step: Any, chain: Sequence[Processor], part: Part, column: int, graphs: Any, *inputs: Tensor) -> Any:
-        """`step(process, *inputs)`, where `process` applies `chain` to scores that end at that `column` of the draft."""
+        """`step(process, *inputs)`, where `process` applies `chain` to scores that end at the draft's `column`."""
         if graphs is None or inputs[0].numel() > _MOST_GRAPHED or not all(map(processors.is_warper, chain)):
             texts = functools.cache(functools.partial(part.texts, column))
             return step(functools.partial(processors.apply_to_columns, chain, texts), *inputs)

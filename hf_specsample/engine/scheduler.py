@@ -22,7 +22,6 @@ from .call_target import choose_for_a_target
 from .decode import run_call
 from .drafting import Drafting
 from .output import Output, ending_of
-from .processors import is_stateless
 from .request import Request
 from .rounds import Rounds
 from .rows import Rows
@@ -123,10 +122,11 @@ class Scheduler:
     def _sampler(self, job: Job) -> Sampler:
         """Jobs with equal settings share one, and so are sampled together."""
         sampler = _sampler_of(self._request, job)
-        settings = tuple((type(one), *vars(one).items()) for one in job.processors if is_stateless(one))
-        is_plain = all(isinstance(value, int | float | None) for _, *items in settings for _, value in items)
-        if sampler.is_stateful or not is_plain:
+        if sampler.is_stateful:
             return sampler
+        if not all(isinstance(value, int | float | None) for one in job.processors for value in vars(one).values()):
+            return sampler
+        settings: Any = tuple((type(one), *vars(one).items()) for one in job.processors)
         return self._samplers.setdefault((sampler.do_sample, settings), sampler)
 
 

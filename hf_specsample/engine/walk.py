@@ -26,7 +26,7 @@ class Record(NamedTuple):
     """Where to find what plain `generate` would have recorded beside a column."""
 
     verdict: Verdict
-    index: int  # among the verdict's columns
+    place: int  # among the verdict's columns
     scored: Scored
     column: int  # among the logits of `scored`
 

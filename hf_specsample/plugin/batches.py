@@ -94,13 +94,11 @@ class Answers:
     def to(self, prompts: Mapping[int, Sequence[int]]) -> Iterator[Outcome]:
         """Yields each as it ends. The keys of `prompts` are their places."""
         request, waiting = self._request, deque(sorted(prompts, key=lambda place: len(prompts[place]), reverse=True))
-        longest = None
-        while waiting and longest is None:
-            if isinstance(longest := self._job(waiting[0], prompts), Exception):
-                yield waiting.popleft(), longest
-                longest = None
-        if longest is None:
+        while waiting and isinstance(longest := self._job(waiting[0], prompts), Exception):
+            yield waiting.popleft(), longest
+        if not waiting:
             return
+        assert isinstance(longest, Job)
         length = min(longest.config.max_length, compat.context_size(self.model) or longest.config.max_length)
         height = min(self._most_rows or rows_that_fit(request, length), len(waiting))
 

@@ -100,7 +100,7 @@ class Watch:
         ]
 
 
-class _Identity(weakref.ref):  # type: ignore[type-arg]
+class _Identity(weakref.ref):
     """Equal to another of the same living object, whatever that object's own `==` does."""
 
     def __eq__(self, other: object) -> bool:

@@ -42,8 +42,8 @@ class SelfCheck:
         """Why the stock runner cannot score a draft with a `cache` like this one; with a `window`, past that."""
         mask = self._call.kwargs.get(compat.mask_name(self._model))
         padding = not mask.all() if isinstance(mask, Tensor) else None
-        # PEFT's hooks may hold something for each row.
-        rows = rows if rows <= 2 or any(map(compat.hooks, self._model.modules())) else 2
+        if not any(map(compat.hooks, self._model.modules())):  # PEFT's may hold something for each row
+            rows = min(rows, 1 if window else 2)
         kind = rows, padding, type(caches.decoder_side(cache)), caches.kinds(cache)
         return self._finding(kind, (cache, rows, False if window else padding, window), None)
 

@@ -64,7 +64,7 @@ class Reader:
     ) -> list[Text]:
         """Those of `texts` whose prompts are to be read next. They have then joined.
 
-        With `waits`, a text is left for later if it could copy much from one of those, or if it would need much padding.
+        With `waits`, a text is left for later if it could copy much from one of those, or would need much padding.
         None joins once the others have a `budget` of tokens to read.
         """
         worth = _WORTH_A_PASS[device.type == "cpu"]

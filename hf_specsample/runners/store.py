@@ -44,8 +44,8 @@ class KVStore:
     def __init__(self, windows: Sequence[int] = (), height: int = 1, look_back: int = LOOK_BACK) -> None:
         """`windows` has each layer's sliding window, or `FULL`, as is any layer that it leaves out.
 
-        It has room for `height` rows before it must grow. A sliding layer holds `look_back` tokens more than its window,
-        for a rewind past the latest `keep`.
+        It has room for `height` rows before it must grow. A sliding layer holds `look_back` tokens more than its
+        window, for a rewind past the latest `keep`.
         """
         self.windows, self.height, self.look_back = tuple(windows), height, look_back
         self.rows: list[Any] = []

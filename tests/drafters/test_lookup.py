@@ -1,10 +1,10 @@
 import torch
+from hf_specsample.drafters.rows import Rows
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hf_specsample
 from hf_specsample.drafters.lookup import LookupDrafter, Matcher
-from hf_specsample.drafters.rows import Rows
 
 from .. import toys
 from ..oracle import GREEDY, assert_same, plain

@@ -112,7 +112,8 @@ def judge(kind):
         return Result(FALLS_BACK, reason, runner=runner)
     if not any(stats.accepted for stats in default):
         return Result(WRONG, "no draft token was accepted")
-    return Result(SPECULATES, static=first_fallback(static) if static else "plain `generate` fails with one", runner=runner)
+    with_static = first_fallback(static) if static else "plain `generate` fails with one"
+    return Result(SPECULATES, static=with_static, runner=runner)
 
 
 def first_fallback(calls):

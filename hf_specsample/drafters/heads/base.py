@@ -165,15 +165,16 @@ class HeadDrafter(Drafter):
         prefixes = self._options.prefixes
         held, shared = (None, 0) if prefixes is None else prefixes.longest(own.unpadded())
         earlier, rows = held or (Context(start=start), [None] * len(self._readers))
-        if shared < start or earlier.start + earlier.count < start:
+        if shared < start or (earlier.start or 0) + earlier.count < start:
             earlier, rows = Context(start=start), [None] * len(rows)
-        context.start = min(earlier.start, start)
-        if start > context.start:
-            context.unread.insert(0, earlier.states()[: start - context.start])
+        unread_from = earlier.start or 0
+        context.start = first = min(unread_from, start)
+        if start > first:
+            context.unread.insert(0, earlier.states()[: start - first])
         # The last entry that stays may be paired with the old text's next token, which costs a little acceptance.
         for ahead, (reader, row) in enumerate(zip(self._readers, rows, strict=True), self.ahead):
-            length = 0 if row is None else max(row.length - (earlier.start - context.start), 0)
-            reader.join(own, row, length, column=context.start + ahead)
+            length = 0 if row is None else max(row.length - (unread_from - first), 0)
+            reader.join(own, row, length, column=first + ahead)
         return context
 
     def _keep(self, texts: Sequence[Text]) -> None:

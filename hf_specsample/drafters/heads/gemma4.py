@@ -54,6 +54,7 @@ class Gemma4Drafter(HeadDrafter):
 
     def _guesses(self, draft: Draft, contexts: list[Context]) -> Guesses:
         target = self._options.target()
+        runner: Runner
         if target.runner.is_lock_step:
             store = self._copied_store(draft.texts, target)
             runner, rows = ModulesRunner(self._network(store), store, self._device), store.rows
@@ -85,17 +86,16 @@ class Gemma4Drafter(HeadDrafter):
     def _copied_store(self, texts: Sequence[Text], target: Reader) -> KVStore:
         """From the stock runner's latest pass."""
         shared, end = self._on_stock
-        layers, length = (
-            compat.attention_layers(self._target.config) or [],
-            compat.cache_length(target.runner.store.cache),
-        )
+        layers = compat.attention_layers(self._target.config) or []
+        length = compat.cache_length(target.runner.store.cache)
         cache, store = tf.DynamicCache(), KVStore([size and size + 1 for _, size in layers], len(texts))
         for kind, parts in shared.items():
             index, size = next((index, size) for index, (own, size) in enumerate(layers) if own == kind)
             # A sliding layer's may have lost their start, and a static cache's go on past the text.
             last = min(parts[0].shape[2] - (end - texts[0].settled), length)
             first = max(last - size, 0) if size else 0
-            compat.fill_cached_layer(cache, index, *(part[:, :, first:last].to(self._device) for part in parts), length)
+            keys, values = (part[:, :, first:last].to(self._device) for part in parts)
+            compat.fill_cached_layer(cache, index, keys, values, length)
         real = np.ones((len(texts), length), bool)
         for row, text in zip(real, texts, strict=True):
             store.add()

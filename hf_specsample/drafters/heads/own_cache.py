@@ -30,7 +30,7 @@ class OwnCacheRunner(Runner):
         self._step, self._new_cache = step, new_cache
 
     @property
-    def store(self) -> "OwnCacheRunner":  # type: ignore[override]
+    def store(self) -> "OwnCacheRunner":
         return self
 
     def add(self, like: Any = None, length: int = 0) -> Row:

@@ -54,7 +54,7 @@ class Experience:
         """
         seen: list[tuple[float, bool]] = []
         for row, text in enumerate(texts):
-            for column in np.flatnonzero(wanted[row, : min(len(text), tokens.shape[1])]):
+            for column in np.flatnonzero(wanted[row, : min(len(text), tokens.shape[1])]).tolist():
                 if not confidence[row, column]:
                     break
                 is_kept = text[column] == tokens[row, column]

@@ -94,8 +94,8 @@ class Planner:
     def _run(self, drafter: Guarded, draft: Draft) -> None:
         """Have a costly drafter fill `draft`."""
         drafter.propose(draft)
-        guessing = draft.wanted[:, : draft.length].any(1)
-        if guessing.any():
+        guessing = draft.wanted[:, : draft.length].sum(1).tolist()
+        if any(guessing):
             self._running = drafter, {text: len(text.tokens) for text in itertools.compress(draft.texts, guessing)}
 
     def _choose(self, draft: Draft, offers: Offers, costly: list[Guarded]) -> Draft:

@@ -78,7 +78,7 @@ class Pool:
             store = fitting[-1] if fitting else GraphedStore(like, device)
             self.stores = [*(other for other in self.stores if other is not store), store]
             pool = weakref.ref(self)
-            store.borrower = weakref.ref(borrower, lambda _: (own := pool()) and own.trim())
+            store.borrower = weakref.ref(borrower, lambda _: own.trim() if (own := pool()) else None)
         for row in store.rows[::-1]:
             store.drop(row)
         return store

@@ -43,7 +43,7 @@ class CudaRunner(ModulesRunner):
         return "cuda" if self._refusal is None else f"modules; not cuda: {self._refusal}"
 
     @property
-    def graphs(self) -> Graphs | None:  # type: ignore[override]
+    def graphs(self) -> Graphs | None:
         return self.store.sampling if self._refusal is None else None
 
     @property

@@ -5,12 +5,12 @@ import copy
 import pytest
 import torch
 import transformers as tf
+from hf_specsample.runners.batch import Batch
 
 import hf_specsample
 from hf_specsample.drafters.heads import dflash, eagle3, mtp
 from hf_specsample.drafters.heads.base import CARRIED
 from hf_specsample.runners import modules
-from hf_specsample.runners.batch import Batch
 from hf_specsample.runners.store import KVStore
 
 from ... import families

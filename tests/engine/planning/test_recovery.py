@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
+from hf_specsample.drafters.rows import Rows
 
 import hf_specsample
 from hf_specsample.drafters.guarded import Guarded
-from hf_specsample.drafters.rows import Rows
 from hf_specsample.engine.planning.clock import Clock
 from hf_specsample.engine.planning.experience import Experience
 from hf_specsample.engine.planning.tuned import LONGEST, TunedPlanner

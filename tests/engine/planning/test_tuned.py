@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from hf_specsample.drafters.rows import Rows
 
 import hf_specsample
 from hf_specsample.drafters.base import Drafter
 from hf_specsample.drafters.guarded import Guarded
-from hf_specsample.drafters.rows import Rows
 from hf_specsample.engine.planning.clock import Clock
 from hf_specsample.engine.planning.experience import Experience
 from hf_specsample.engine.planning.planner import bucket_lengths

@@ -2,9 +2,9 @@
 
 import torch
 import transformers as tf
+from hf_specsample.runners.batch import Batch, host_mask
 
 from hf_specsample.runners import compat
-from hf_specsample.runners.batch import Batch, host_mask
 from hf_specsample.runners.choice import on_cpu
 from hf_specsample.runners.cpu.swap import fast_kernels
 from hf_specsample.runners.store import KVStore

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 import torch
-
 from hf_specsample.drafters.opening import open_draft
+
 from hf_specsample.kernels import faults, linear
 from hf_specsample.memory import memory_of
 

@@ -4,8 +4,8 @@ import weakref
 import pytest
 import torch
 import transformers as tf
-
 from hf_specsample.drafters.opening import open_draft
+
 from hf_specsample.kernels import int8
 from hf_specsample.memory import memory_of
 from hf_specsample.runners import compat

@@ -5,11 +5,11 @@ import random
 import numpy as np
 import pytest
 import torch
+from hf_specsample.runners.batch import Batch
 
 from hf_specsample.kernels import stack
 from hf_specsample.runners import compat
 from hf_specsample.runners.base import NO_TAPS, Feed, Prepared, Taps
-from hf_specsample.runners.batch import Batch
 from hf_specsample.runners.caches import StockCache
 from hf_specsample.runners.stock import StockRunner
 from hf_specsample.sampling.distance import distance

@@ -3,10 +3,10 @@ import functools
 
 import pytest
 import torch
+from hf_specsample.runners.batch import Batch
 
 from hf_specsample.kernels.workers import emitter
 from hf_specsample.runners.base import Taps
-from hf_specsample.runners.batch import Batch
 from hf_specsample.runners.cpu import stand_ins
 from hf_specsample.sampling.distance import distance
 
