@@ -7,7 +7,7 @@ import random
 from unittest import mock
 
 from hf_specsample.drafters.guarded import Guarded
-from hf_specsample.engine import decode
+from hf_specsample.engine import drafting
 from hf_specsample.engine.planning.clock import Clock
 from hf_specsample.engine.planning.planner import Planner
 
@@ -41,13 +41,13 @@ def priced(step=0.05, column=0.02, jitter=0.0, seed=0):
     time = Time(jitter, seed)
     observe, propose = Planner.observe, Guarded.propose
 
-    def after_a_pass(planner, rows, scored):
-        time.spend(1 + column * (scored.end - scored.start - 1))
-        observe(planner, rows, scored)
+    def after_a_pass(planner, draft, scored):
+        time.spend(1 + column * (scored.real.shape[1] - 1))
+        observe(planner, draft, scored)
 
-    def drafting(drafter, rows, draft):
+    def in_steps(drafter, draft):
         if drafter.is_free:
-            return propose(drafter, rows, draft)
+            return propose(drafter, draft)
         add = draft.add
 
         def add_after_steps(tokens, *args, **kwargs):
@@ -55,13 +55,13 @@ def priced(step=0.05, column=0.02, jitter=0.0, seed=0):
             add(tokens, *args, **kwargs)
 
         with mock.patch.object(draft, "add", add_after_steps):
-            propose(drafter, rows, draft)
+            propose(drafter, draft)
         if not draft.length:
             time.spend(step)
 
     with (
-        mock.patch.object(decode, "Clock", functools.partial(HostClock, now=time)),
+        mock.patch.object(drafting, "Clock", functools.partial(HostClock, now=time)),
         mock.patch.object(Planner, "observe", after_a_pass),
-        mock.patch.object(Guarded, "propose", drafting),
+        mock.patch.object(Guarded, "propose", in_steps),
     ):
         yield
