@@ -48,13 +48,13 @@ def priced(step=0.05, column=0.02, jitter=0.0, seed=0):
     def in_steps(drafter, draft):
         if drafter.is_free:
             return propose(drafter, draft)
-        add = draft.add
+        add = draft.add_drawn
 
         def add_after_steps(tokens, *args, **kwargs):
             time.spend(step * tokens.shape[1])
             add(tokens, *args, **kwargs)
 
-        with mock.patch.object(draft, "add", add_after_steps):
+        with mock.patch.object(draft, "add_drawn", add_after_steps):
             propose(drafter, draft)
         if not draft.length:
             time.spend(step)
