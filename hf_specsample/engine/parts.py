@@ -12,6 +12,7 @@ from torch import Tensor
 from ..drafters.draft import Draft
 from ..runners.devices import upload
 from ..runners.texts import Excerpt
+from .processors import Block
 from .rows import Reply
 
 
@@ -52,13 +53,15 @@ class Part:
     def probs(self, first: int, end: int) -> list[Tensor | None]:
         return [self.of(probs) for probs in self._draft.probs[first : min(end, self.length)]]
 
-    def texts(self, column: int) -> list[Tensor]:
+    def texts(self, column: int) -> list[Block]:
         """The ids before that `column` of the draft, as processors see them, in blocks of equally long rows."""
         blocks = [slice(None)] if self._is_aligned else [slice(row, row + 1) for row in range(len(self.replies))]
-        excerpts = [
-            Excerpt(self.replies[rows], np.array(self.starts[rows]), self.tokens[rows, :column]) for rows in blocks
-        ]
-        return [excerpt.ids()[:, excerpt.texts[0].rows.hidden :] for excerpt in excerpts]  # type: ignore[attr-defined]
+        return [self._block(rows, column) for rows in blocks]
+
+    def _block(self, rows: slice, column: int) -> Block:
+        replies = self.replies[rows]
+        ids = Excerpt(replies, np.array(self.starts[rows]), self.tokens[rows, :column]).ids()
+        return [reply.index for reply in replies], ids[:, replies[0].rows.hidden :]
 
     def noise(self, columns: range, logits: Tensor) -> Tensor:
         """[rows, n, vocab], what plain `generate` draws for those `columns` of the draft."""

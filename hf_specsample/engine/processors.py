@@ -12,6 +12,7 @@ from ..runners import compat
 from ..sampling.nucleus import outside_nucleus
 
 Processor = Callable[[Tensor, Tensor], Tensor]
+Block = tuple[list[int], Tensor]  # some rows of a request, by their index in it, and their ids
 
 _WORTH_A_FAST_PATH = 2048  # tokens in the vocabulary
 # These read the scores alone. Each has a setting that can be an input of a graph, but for the size of a top-k.
@@ -40,7 +41,7 @@ def apply(processors: Iterable[Processor], ids: Any, scores: Tensor) -> Tensor:
     return scores
 
 
-def apply_to_columns(processors: Iterable[Processor], texts: Callable[[], list[Tensor]], scores: Tensor) -> Tensor:
+def apply_to_columns(processors: Iterable[Processor], texts: Callable[[], list[Block]], scores: Tensor) -> Tensor:
     """For `scores` of [rows, n, vocab]. `texts` gives the ids before the last column, in blocks of rows."""
     rows, count, _ = scores.shape
     for processor in processors:
@@ -48,9 +49,9 @@ def apply_to_columns(processors: Iterable[Processor], texts: Callable[[], list[T
             scores = apply([processor], None, scores.flatten(0, 1)).unflatten(0, (rows, count))
             continue
         blocks = []
-        for ids, block in zip(texts(), scores.split([len(ids) for ids in texts()]), strict=True):
-            first = ids.shape[1] - count + 1
-            blocks.append(torch.stack([processor(ids[:, : first + at], block[:, at]) for at in range(count)], 1))
+        for (indices, ids), block in zip(texts(), scores.split([len(ids) for _, ids in texts()]), strict=True):
+            first, own = ids.shape[1] - count + 1, _for_rows(processor, indices)
+            blocks.append(torch.stack([own(ids[:, : first + at], block[:, at]) for at in range(count)], 1))
         scores = blocks[0] if len(blocks) == 1 else torch.cat(blocks)
     return scores
 
@@ -74,6 +75,17 @@ def warp(warpers: Sequence[Any], settings: Tensor, scores: Tensor) -> Tensor:
         setattr(warper, _WARPERS[type(warper)], setting)
         flat = warper(None, flat)
     return flat.view_as(scores)
+
+
+def _for_rows(processor: Any, indices: list[int]) -> Processor:
+    """A repetition penalty knows how much padding each row of its batch has."""
+    is_penalty = type(processor) is tf.RepetitionPenaltyLogitsProcessor
+    padding = processor.prompt_ignore_length if is_penalty else None
+    if not isinstance(padding, Tensor) or indices == list(range(len(padding))):
+        return processor
+    own = copy.copy(processor)
+    own.prompt_ignore_length = torch.stack([padding[index] for index in indices])
+    return own
 
 
 def _top_p(warper: Any, ids: Tensor, scores: Tensor) -> Tensor:
