@@ -11,7 +11,7 @@ import hf_specsample
 PACKAGE = Path(hf_specsample.__file__).parent
 # From the ground up. A part may import those on its own floor and below.
 FLOORS = [
-    {"atomic", "config", "differences", "memory", "notices", "stats"},
+    {"atomic", "config", "differences", "lazy", "location", "memory", "notices", "stats"},
     {"sampling"},
     {"kernels"},
     {"runners"},

@@ -1,6 +1,5 @@
 """The rows of a draft that one sampler takes together, with their texts and their random numbers."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..drafters.draft import Draft
+from ..lazy import lazy
 from ..runners.devices import upload
 from ..runners.texts import Excerpt
 from .processors import Block
@@ -41,7 +41,7 @@ class Part:
         whole = values.new_zeros(len(self._draft.texts), *values.shape[1:]) if whole is None else whole
         return whole.index_copy_(0, self._index, values)
 
-    @functools.cached_property
+    @lazy
     def tokens(self) -> Tensor:
         """[rows, length], the drafted ones."""
         return self.of(self._draft.tokens)[:, : self.length]
@@ -80,7 +80,7 @@ class Part:
             return draw(sources[0], torch.Size([len(sources), size]), device)
         return torch.cat([draw(source, torch.Size([1, size]), device) for source in sources])
 
-    @functools.cached_property
+    @lazy
     def _index(self) -> Tensor:
         return upload(torch.tensor(self.indices, device="cpu"), self._draft.tokens.device)
 

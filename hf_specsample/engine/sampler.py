@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..config import Rule
 from ..drafters.draft import UNDECIDED, Draft, overrule
+from ..lazy import lazy
 from ..runners.ranks import Ranks
 from ..sampling import rules
 from ..sampling.choice import Choice, choose, distribution
@@ -103,7 +104,7 @@ class Sampler:
         signature, settings = self._warpers
         return graphs.run((step.__qualname__, signature, self.rule), with_settings, settings, *inputs)
 
-    @functools.cached_property
+    @lazy
     def _warpers(self) -> tuple[Any, Tensor]:
         return processors.signature_of(self._for_draft), processors.settings_of(self._for_draft)
 
