@@ -17,7 +17,7 @@ from hf_specsample.runners.cuda import capture
 
 
 class Tape(TorchDispatchMode):
-    def __init__(self, step: capture.Step, device: torch.device) -> None:
+    def __init__(self, step: capture.Step, device: torch.device, pool: capture.MemoryPool) -> None:
         super().__init__()
         self._operations: list[tuple[Any, Any, Any, Any]] = []
         with self:
@@ -40,7 +40,5 @@ class Tape(TorchDispatchMode):
 
 @contextlib.contextmanager
 def taped() -> Iterator[None]:
-    """A tape is no faster than its step, so the timing is not asked."""
-    stand_ins = dict(DEVICE_TYPES={"cpu", "cuda"}, record=Tape, seconds=lambda *_: 0.0)
-    with mock.patch.multiple(capture, **stand_ins):
+    with mock.patch.multiple(capture, DEVICE_TYPES={"cpu", "cuda"}, record=Tape):
         yield

@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, MutableSet
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,7 +32,10 @@ class Memory:
     # Of a draft: its side of each conversation, for as long as the target's cache lives.
     conversations: MutableMapping[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
     copies: dict[int, Any] = field(default_factory=dict)  # its rounded matrices, by their bits
+    card_copy: dict[str, Any] = field(default_factory=dict)  # its 4-bit matrices on a GPU, by their paths
     rounding: dict[int, Any] = field(default_factory=dict)  # the lock for making those, by process
+    # Of a target: every model that has drafted for it.
+    drafted_by: MutableSet[nn.Module] = field(default_factory=weakref.WeakSet)
     no_room: str | None = None  # why the plan that placed it has no room for a 4-bit copy
     graphs: Any = None  # the pool of its stores and graphs
     prefixes: tuple[Any, Any] | None = None  # its state, and the prefix cache that holds for that

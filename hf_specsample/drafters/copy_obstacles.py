@@ -1,8 +1,8 @@
 """Why a target cannot be its own draft."""
 
+import importlib.util
 from collections.abc import Sequence
 
-import psutil
 import transformers as tf
 
 from .. import notices
@@ -12,22 +12,42 @@ from ..memory import memory_of
 from ..runners import caches, compat
 from ..runners.base import Prepared
 from ..runners.cpu.projections import Projection, projections_of, share_of_step
+from ..runners.cuda import capture, four_bits
+from ..runners.devices import free_bytes
 from ..runners.ranks import Ranks
 
 NAME = "the 4-bit copy"
 _LEAST_SHARE = 0.5  # of a step's weights; with less, a draft step would cost nearly a pass
 
 
-def size_of(layers: Sequence[Projection]) -> int:
+def is_on_card(model: tf.PreTrainedModel) -> bool:
+    return capture.is_for(compat.input_device(model).type)
+
+
+def size_of(layers: Sequence[Projection], *, on_card: bool = False) -> int:
     """The bytes of a copy that `in_model` allows."""
+    if on_card:
+        return four_bits.size_of(layers)
     with loading():
         from ..kernels import int4
 
     return int4.size_of([layer.shape for layer in layers])
 
 
-def in_model(model: tf.PreTrainedModel, layers: list[Projection]) -> str | None:
-    """Wherever it is placed. It may have no weights yet."""
+def in_model(model: tf.PreTrainedModel, layers: list[Projection], *, on_card: bool = False) -> str | None:
+    """Wherever its weights are kept. It may have none yet."""
+    if on_card and not importlib.util.find_spec("bitsandbytes"):
+        return f"{NAME} needs bitsandbytes on a GPU; `pip install bitsandbytes`"
+    if getattr(model.config, "quantization_config", None):
+        return f"{NAME} is made from unquantised weights, and the target's are quantised already"
+    if Ranks(model).sharded:
+        return f"{NAME} needs whole weights, and the target's are sharded over ranks"
+    if share_of_step(model, layers) < _LEAST_SHARE:
+        return f"{NAME} holds only plain Linear and Conv1D layers, and most of the target's weights are in others"
+    return None if on_card else _in_kernels(model)
+
+
+def _in_kernels(model: tf.PreTrainedModel) -> str | None:
     try:
         with loading():
             from ..kernels.tensors import NUMBERS
@@ -35,23 +55,19 @@ def in_model(model: tf.PreTrainedModel, layers: list[Projection]) -> str | None:
         return f"{NAME} needs the CPU kernels; install the `cpu` extra, or `pip install numba`"
     except Exception as error:
         return notices.survived(f"{NAME}'s kernels", error)
-    if getattr(model.config, "quantization_config", None):
-        return f"{NAME} is made from unquantised weights, and the target's are quantised already"
-    if Ranks(model).sharded:
-        return f"{NAME} needs whole weights, and the target's are sharded over ranks"
-    if model.dtype not in NUMBERS:
-        return f"{NAME} has no kernel for {model.dtype} on this CPU"
-    if share_of_step(model, layers) < _LEAST_SHARE:
-        return f"{NAME} holds only plain Linear and Conv1D layers, and most of the target's weights are in others"
-    return None
+    return None if model.dtype in NUMBERS else f"{NAME} has no kernel for {model.dtype} on this CPU"
 
 
 def in_placement(model: tf.PreTrainedModel, layers: list[Projection]) -> str | None:
     """For a model that `in_model` allows."""
-    if devices := {compat.compute_device(layer.module).type for layer in layers} - {"cpu"}:
-        return f"{NAME} runs only on a CPU, and the target computes on {min(devices)}"
-    memory = memory_of(model)
-    if 4 not in memory.copies and (size := size_of(layers)) > psutil.virtual_memory().available:
+    device, *others = {compat.compute_device(layer.module) for layer in layers}
+    memory, on_card = memory_of(model), is_on_card(model)
+    if others or not (on_card or device.type == "cpu"):
+        return f"{NAME} runs only on a CPU or on one CUDA GPU, and the target computes on {device}"
+    if on_card and not any(compat.has_offloaded_weights(layer.module) for layer in layers):
+        return f"{NAME} pays on a GPU only for a target that is offloaded from it; use a smaller model or a head"
+    is_made = memory.card_copy if on_card else 4 in memory.copies
+    if not is_made and (size := size_of(layers, on_card=on_card)) > free_bytes(device):
         return f"{NAME} needs {size / 1e6:,.0f} MB, which is more than the memory that is free"
     return memory.no_room
 
@@ -62,12 +78,14 @@ def refuse(model: tf.PreTrainedModel, reason: str) -> None:
 
 
 def why_not(call: Prepared, config: SpeculativeConfig) -> str | None:
-    if not config.fast_kernels:
+    on_card = is_on_card(call.model)
+    if not config.fast_kernels and not on_card:
         return f"{NAME} needs the CPU kernels, and fast_kernels is False"
     if not call.kwargs.get("use_cache", True):
         return f"{NAME} drafts on the target's KV cache, and use_cache is False"
     model, layers = call.model, projections_of(call.model)
-    return in_cache(compat.cache_in(call.kwargs)) or in_model(model, layers) or in_placement(model, layers)
+    reason = in_cache(compat.cache_in(call.kwargs)) or in_model(model, layers, on_card=on_card)
+    return reason or in_placement(model, layers)
 
 
 def in_cache(cache: object) -> str | None:

@@ -9,6 +9,7 @@ from ..kernels.faults import loading
 from ..runners.base import Prepared, Runner
 from ..runners.choice import on_cpu, on_modules
 from ..runners.cpu.obstacles import in_architecture
+from ..runners.cuda import four_bits
 from ..runners.reader import Reader
 from ..runners.stock import StockRunner
 from . import copy_obstacles
@@ -42,6 +43,7 @@ class SelfDrafter(Drafter):
         """`target` gives the target's reader."""
         self.has_failed = False
         self._model = model
+        self._is_on_card = copy_obstacles.is_on_card(model)
         self._target = target
         self._draw = draw
         self._on_store: Runner | None = None
@@ -67,12 +69,14 @@ class SelfDrafter(Drafter):
                 raise TypeError(reason)
             return target.twin(view, room)
         if self._on_store is None:
-            self._on_store = (on_modules if in_architecture(view) else on_cpu)(view, target.store)
+            self._on_store = (on_modules if self._is_on_card or in_architecture(view) else on_cpu)(view, target.store)
         return self._on_store
 
     @functools.cached_property
     def _rounded(self) -> Any:
-        """It needs Numba, and may take seconds to make."""
+        """It needs Numba or bitsandbytes, and may take seconds to make."""
+        if self._is_on_card:
+            return four_bits.rounded_model(self._model)
         with loading():
             from ..runners.cpu.rounding import rounded_model
 

@@ -109,6 +109,8 @@ def _model_drafter(request: Request, call: Prepared, height: int, target: Callab
     if Ranks(owner).sharded:
         request.fall_back("the draft is sharded over ranks; give each rank a whole one")
         return []
+    if request.draft is not None:
+        memory_of(compat.base_model(request.target)).drafted_by.add(owner)
     kernels, kind = request.config.fast_kernels, drafter_of(owner)
     conversation = conversation_of(call, owner, request.early_exit)
     on_eager = functools.cache(functools.partial(advice.on_eager, call.model, owner))

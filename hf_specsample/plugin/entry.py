@@ -44,12 +44,12 @@ def enable(model: Model, draft: torch.nn.Module | str | os.PathLike[str] | None 
 def disable(model: Model) -> Model:
     """Undo `enable`, and free what was kept: graphs, prefixes, the 4-bit copy and named drafts. Returns `model`."""
     memory = memory_of(compat.base_model(model))
-    drafts = list(memory.experience)  # every one that has drafted for it
-    for owner in (model, *drafts):
+    for owner in (model, *memory.drafted_by):
         own = memory_of(compat.base_model(owner))
         own.graphs = own.prefixes = None
     memory.drafts.clear()
     memory.copies.pop(4, None)
+    memory.card_copy.clear()
     for part in _parts(model):
         if isinstance(enabled := vars(part).get("generate"), _Enabled):
             del vars(part)["generate"]

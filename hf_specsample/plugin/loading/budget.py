@@ -54,17 +54,19 @@ class Budget:
                 return device
         raise _shortage(f"the draft {name!r} and its cache need {readable(needed)} on one device", needed, candidates)
 
-    @property
-    def computes_on_cpu(self) -> bool:
-        return not any(size for device, size in self._left.items() if device != "cpu")
+    def for_a_copy(self, target: Footprint) -> Device | None:
+        """Where the target's 4-bit copy would run: on the CPU, or on the one GPU that it is offloaded from."""
+        device, *others = [device for device, size in self._left.items() if device != "cpu" and size] or ["cpu"]
+        is_offloaded = isinstance(device, int) and not others and self._left[device] < target.weights + target.cache
+        return device if is_offloaded or device == "cpu" else None
 
-    def place_copy(self, size: int, target: Footprint) -> str | None:
-        """Keep `size` bytes on the CPU for the target's 4-bit copy, or else say why not. The target may go to disk."""
-        needed, left = size + target.cache + target.largest_layer, self._left.get("cpu", 0)
+    def place_copy(self, device: Device, size: int, target: Footprint) -> str | None:
+        """Keep `size` bytes for the target's 4-bit copy, or else say why not. The target may go to disk."""
+        needed, left = size + target.cache + target.largest_layer, self._left.get(device, 0)
         if needed > left:
             need = f"needs {readable(needed)} with the target's cache and largest layer"
             return f"{need}, and {readable(left)} were left; raise max_memory or lower cache_tokens"
-        self._left["cpu"] -= size
+        self._left[device] -= size
         self._least_layers = 1
         return None
 

@@ -194,12 +194,12 @@ def _plan(
 
 def _plan_copy(budget: Budget, skeleton: Any, target: Footprint) -> str | None:
     """No room is kept for a copy that could not run. Each call finds the reason for that itself."""
-    layers = projections_of(skeleton)
-    if not budget.computes_on_cpu or obstacles.in_model(skeleton, layers):
+    layers, device = projections_of(skeleton), budget.for_a_copy(target)
+    if device is None or obstacles.in_model(skeleton, layers, on_card=device != "cpu"):
         return None
-    size = obstacles.size_of(layers)
-    if (shortage := budget.place_copy(size, target)) is None:
-        notices.log.info("keeping %s on cpu for the target's 4-bit copy", readable(size))
+    size = obstacles.size_of(layers, on_card=device != "cpu")
+    if (shortage := budget.place_copy(device, size, target)) is None:
+        notices.log.info("keeping %s on %s for the target's 4-bit copy", readable(size), label(device))
     return shortage
 
 

@@ -35,7 +35,7 @@ class Projection(NamedTuple):
         weight = compat.stored_weight(self.module, "weight")
         weight = weight.T if self.is_transposed else weight
         for up, down, scale in self.updates:
-            weight = weight.float().addmm(up.float(), down.float(), alpha=scale)
+            weight = weight.to(up.device).float().addmm(up.float(), down.float(), alpha=scale)
         return weight
 
     def mark(self) -> Hashable:

@@ -24,9 +24,7 @@ class GraphedStore(KVStore):
 
     def __init__(self, like: KVStore, device: torch.device) -> None:
         super().__init__(like.windows, like.height, like.look_back)
-        self.borrower: Callable[[], Any] = lambda: (
-            None
-        )  # a weak reference: it is free once the call's objects have gone
+        self.borrower: Callable[[], Any] = lambda: None  # a weak reference, to the runner that has it
         self.is_tight = False  # the device had no room for those sizes
         self.sampling = Graphs(device)  # for what follows a pass
         self._device = device
