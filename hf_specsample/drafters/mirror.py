@@ -36,8 +36,8 @@ class Mirror:
         return Excerpt(texts, np.array([self.column(*pair) for pair in pairs]), tokens)
 
     def keep(self, text: Text, column: int) -> None:
-        """What lies past that column of `text` may have been taken back."""
-        del self.texts[text].tokens[max(self.column(text, column), 0) :]
+        """It then ends at that column of `text`, as what lies past it may have been taken back."""
+        del self.of(text, column).tokens[max(self.column(text, column), 0) :]
 
     def shorten(self, text: Text, end: int, length: int) -> None:
         """From now on it begins `length` columns before the column `end` of `text`."""

@@ -52,8 +52,7 @@ class ModelDrafter(Drafter):
     def leave(self, text: Text) -> None:
         self._known.pop(text, None)
         if self._has_read(text):
-            self._model.leave(self._mirror.of(text, text.settled))
-            self._mirror.drop(text)
+            self._model.leave(self._mirror.drop(text))
 
     def backlog(self, texts: Sequence[Text]) -> float:
         return sum(min(self._unread(text), self._context or len(text.tokens)) for text in texts) * self._relative_size()

@@ -1,13 +1,15 @@
+import numpy as np
 import torch
-from hf_specsample.drafters.rows import Rows
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hf_specsample
+from hf_specsample.drafters.draft import Draft
 from hf_specsample.drafters.lookup import LookupDrafter, Matcher
+from hf_specsample.runners.texts import Text, no_tokens
 
 from .. import toys
-from ..oracle import GREEDY, assert_same, plain
+from ..oracle import COUPLED, GREEDY, assert_same, plain
 
 
 def longest_earlier_match(text):
@@ -29,17 +31,14 @@ def test_the_automaton_agrees_with_a_plain_search(text):
     assert len(matcher._next) <= 2 * len(text)
 
 
-def copied(texts, columns, vocab=50):
-    start, drafter = min(map(len, texts)), LookupDrafter()
-    rows = Rows(torch.tensor([text[:start] for text in texts]), hf_specsample.SpeculativeStats())
-    for row, text in enumerate(texts):
-        rows.decide(row, text[start:], [], 0)
-    rows.vocab = vocab
-    drafter.propose(rows, draft := rows.draft(columns))
-    return [
-        [token for token, confidence in zip(tokens, draft.confidence, strict=True) if confidence[row] > 0]
-        for row, tokens in enumerate(draft.tokens.tolist())
-    ]
+def copied(rows, columns, vocab=50, prompt=None):
+    texts = [Text(row[:prompt]) for row in rows]
+    for text, row in zip(texts, rows, strict=True):
+        text.tokens.extend(row[text.prompt :])
+    starts, wanted = np.array([len(row) for row in rows]), np.ones((len(rows), columns), bool)
+    draft = Draft(texts, starts, no_tokens(len(rows), torch.device("cpu")), vocab=vocab, wanted=wanted)
+    LookupDrafter().propose(draft)
+    return [tokens[draft.confidence[row] > 0].tolist() if draft.length else [] for row, tokens in enumerate(draft.tokens)]
 
 
 def test_it_copies_what_followed_the_longest_match():
@@ -52,8 +51,29 @@ def test_it_stops_at_an_id_that_the_target_cannot_write():
     assert copied([[1, 2, 60, 3, 1]], 3) == [[2]]
 
 
-def test_a_row_that_is_ahead_continues_from_its_own_end():
-    assert copied([[1, 2, 3, 1], [4, 5, 6, 4, 5]], 3) == [[2, 3, 1], [6, 4]]
+def test_each_row_continues_from_its_own_end():
+    assert copied([[1, 2, 3, 1], [4, 5, 6, 4, 5]], 3) == [[2, 3, 1], [6, 4, 5]]
+
+
+def test_it_copies_from_other_replies_to_the_same_prompt():
+    ahead, behind = [9, 8, 1, 2, 3, 4, 5], [9, 8, 7, 1, 2]
+    assert copied([ahead, behind], 3, prompt=2) == [[], [3, 4, 5]]
+    assert copied([ahead, [6, *behind[1:]]], 3, prompt=2) == [[], []]
+
+
+def test_a_reply_is_drafted_from_its_siblings_in_a_call():
+    """Each token has one likely successor, so replies that have parted meet again, and seldom repeat themselves."""
+    target = toys.causal_lm(hidden_size=toys.VOCAB, tie_word_embeddings=False)
+    for layer in target.model.layers:
+        layer.self_attn.o_proj.weight.data.zero_()
+        layer.mlp.down_proj.weight.data.zero_()
+    target.model.embed_tokens.weight.data = torch.eye(toys.VOCAB)
+    target.lm_head.weight.data = 5 * torch.eye(toys.VOCAB).roll(1, 0)
+    target.lm_head.weight.data[[20, 24, 28], 10] = 6.0  # after the prompt, any of these
+    kwargs = dict(input_ids=torch.tensor([[9, 10]]), do_sample=True, max_new_tokens=30, gains=False, seeds=[0])
+    config = COUPLED | dict(lookup=True)
+    assert not assert_same(target, None, config=config, **kwargs).accepted
+    assert assert_same(target, None, config=config, num_return_sequences=6, **kwargs).accepted > 10
 
 
 def test_it_needs_no_draft_model_and_keeps_no_text_between_calls():

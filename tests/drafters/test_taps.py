@@ -1,11 +1,13 @@
 """A drafter that reads the target's hidden states sees each column's once, as one pass over the text gives them."""
 
+from collections import defaultdict
+
 import pytest
 import torch
 import transformers as tf
 
 from hf_specsample.drafters.base import Drafter
-from hf_specsample.engine import decode
+from hf_specsample.engine import drafting
 
 from .. import toys
 from ..oracle import CACHE, SAMPLED, plain, speculative
@@ -20,15 +22,19 @@ class Reading(Drafter):
     taps = (1, 2)
 
     def __init__(self, head):
-        self.head, self.states = head, {tap: [] for tap in self.taps}
+        self.head, self.states = head, defaultdict(list)  # by the row, [taps, hidden] for each token
 
-    def observe(self, rows, scored):
-        for tap, columns in self.states.items():
-            assert len(columns) == scored.start
-            columns += scored.states[tap][:, : rows.length - 1 - scored.start].unbind(1)
+    def observe(self, draft, scored):
+        states = torch.stack([scored.states[tap] for tap in self.taps], 2)
+        for row, text in enumerate(draft.texts):
+            first = draft.starts[row] + draft.length - states.shape[1]
+            columns = [column for column in range(max(first, 0), text.settled) if scored.real[row, column - first]]
+            self.states[text.index] += [states[row, column - first] for column in columns if text.real(column, column + 1)]
+            assert len(self.states[text.index]) == text.count(text.settled)
 
-    def propose(self, rows, draft):
-        confidence, tokens = self.head(self.states[2][-1]).softmax(-1).topk(draft.planned)
+    def propose(self, draft):
+        last = torch.stack([self.states[text.index][-1][-1] for text in draft.texts])
+        confidence, tokens = self.head(last).softmax(-1).topk(draft.planned)
         draft.add(tokens, confidence)
 
 
@@ -37,7 +43,7 @@ class Reading(Drafter):
 def test_states_cover_a_chunked_prefill_every_round_and_a_reused_cache(monkeypatch, chunk, lengths):
     target = toys.causal_lm()
     drafter, cache, inputs, drafted = Reading(target.lm_head), tf.DynamicCache(), toys.prompts(*lengths), 0
-    monkeypatch.setattr(decode, "make_drafters", lambda *_: [drafter])
+    monkeypatch.setattr(drafting, "make_drafters", lambda *_: [drafter])
     for turn in range(2):
         kwargs = dict(inputs, suppress_tokens=list(range(5, toys.VOCAB)), return_dict_in_generate=True, **SAMPLED)
         chunk = None if turn and CACHE != "cache" else chunk  # 5.17 cannot read a later turn in chunks
@@ -52,5 +58,6 @@ def test_states_cover_a_chunked_prefill_every_round_and_a_reused_cache(monkeypat
     ids, mask = ids[:, :-7], mask[:, :-7]
     positions = (mask.cumsum(1) - 1).clamp(min=0)
     expected = target(ids, attention_mask=mask, position_ids=positions, output_hidden_states=True).hidden_states
-    for tap, columns in drafter.states.items():
-        torch.testing.assert_close(torch.stack(columns, 1)[mask > 0], expected[tap][mask > 0], atol=1e-3, rtol=1e-3)
+    expected = torch.stack([expected[tap] for tap in drafter.taps], 2)
+    for row, real in enumerate(mask.bool()):
+        torch.testing.assert_close(torch.stack(drafter.states[row]), expected[row, real], atol=1e-3, rtol=1e-3)

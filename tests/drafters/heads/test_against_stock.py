@@ -11,7 +11,7 @@ import transformers as tf
 from transformers.generation import candidate_generator as stock
 
 import hf_specsample
-from hf_specsample.engine.sampler import Sampler
+from hf_specsample.engine import drafting
 from hf_specsample.plugin.checkpoints.named import named_draft
 from hf_specsample.runners import compat
 
@@ -46,16 +46,16 @@ def stock_rounds(generator, target, text, **kwargs):
 
 def assert_same_guesses(pair, text, rounds, length):
     """Our rounds are steered as stock's were, and within each the head goes on from its own best tokens."""
-    ours, honest = {}, Sampler.draw
+    ours, honest = {}, drafting.draw
 
-    def draw(self, draft, logits):
-        ours.setdefault(draft.start, []).append(logits)
-        honest(self, draft, logits)
+    def draw(draft, logits, graphs):
+        ours.setdefault(start := int(draft.starts[0]), []).append(logits)
+        honest(draft, logits, graphs)
         if draft.length == draft.planned:
-            columns = torch.arange(draft.start, draft.ids.shape[1])
-            draft.ids[:, columns] = (text[:, columns] + (columns % 5 == 0)) % logits.shape[-1]
+            columns = torch.arange(start, start + draft.length)
+            draft.tokens = (text[:, columns] + (columns % 5 == 0)) % logits.shape[-1]
 
-    with mock.patch.object(Sampler, "draw", draw):
+    with mock.patch.object(drafting, "draw", draw):
         run(pair, dict(draft_length=length), **INPUTS, max_new_tokens=text.shape[1] - 9)
     compared = [(torch.stack(ours[start], 1), logits) for start, _, logits in rounds if start in ours]
     assert len(compared) >= max(len(rounds) - 1, 1)
@@ -96,11 +96,9 @@ def test_several_mtp_layers():
     text = plain(target, **INPUTS, max_new_tokens=12)
     with mock.patch.object(type(made), "from_pretrained", lambda *_, **__: made):
         rounds = stock_rounds(stock.MTPCandidateGenerator, target, text, use_mtp=True, steers=False)
-    ours = []
-    with mock.patch.object(
-        Sampler, "draw", lambda self, draft, logits, draw=Sampler.draw: (ours.append(logits), draw(self, draft, logits))
-    ):
+    with mock.patch.object(drafting, "draw", wraps=drafting.draw) as draw:
         run(toys.Pair(target, None), **INPUTS, max_new_tokens=12)
+    ours = [call.args[1] for call in draw.call_args_list]
     torch.testing.assert_close(torch.stack(ours[:12], 1), torch.cat([logits for *_, logits in rounds[:4]], 1), **CLOSE)
 
 

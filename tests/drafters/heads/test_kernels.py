@@ -22,7 +22,7 @@ def guesses(pair, inputs, text, fast):
     first = dict(suppress_tokens=[token for token in range(600) if token not in text[:, 70]])  # whatever the rounding
     with steered(text) as seen:
         run(pair, dict(fast_kernels=fast), **inputs, max_new_tokens=5, **first)
-    return torch.stack([logits for *_, logits in seen[:3]]).nan_to_num(neginf=0)
+    return torch.stack([logits for *_, logits in seen[: 3 * len(text)]]).nan_to_num(neginf=0)
 
 
 def assert_near(actual, expected):

@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 import transformers as tf
-from hf_specsample.runners.batch import Batch
 
 import hf_specsample
 from hf_specsample.drafters.heads import dflash, eagle3, mtp
@@ -16,6 +15,7 @@ from hf_specsample.runners.store import KVStore
 from ... import families
 from ...clocks import priced
 from ...oracle import CACHE, GREEDY, SAMPLED, assert_same, plain
+from ...runners.cpu.reading import Batch
 from ...toys import VOCAB, prompts
 from . import toys
 from .watching import CLOSE, assert_fresh, run, steered
@@ -51,7 +51,7 @@ def test_a_padded_batch_over_two_turns(kind, monkeypatch):
     pair, inputs = toys.pair(kind), prompts(9, 5)
     first, guesses = watched(pair, inputs, prefill_chunk_size=4 if kind == "eagle3" else None)
     _, later = watched(pair, next_turn(inputs, first), **{CACHE: first[CACHE]})
-    assert_fresh(pair, [guesses[0], guesses[-1], later[1], later[-1]], padding=(0, 4))
+    assert_fresh(pair, [*guesses[:2], *guesses[-2:], *later[2:4], *later[-2:]])
 
 
 def two_turns(pair, inputs):
@@ -62,8 +62,8 @@ def two_turns(pair, inputs):
 @pytest.mark.parametrize("lengths", [(9,), (9, 5)], ids=["one", "padded"])
 @pytest.mark.parametrize("kind", [kind for kind in toys.PAIRS if kind.startswith("mtp")])
 def test_mtp_layers_guess_the_same_over_their_own_cache_as_over_the_store(kind, lengths, monkeypatch):
-    pair, passes, run_layer = toys.pair(kind), [], mtp._OwnCacheRunner.run
-    monkeypatch.setattr(mtp._OwnCacheRunner, "run", lambda *args: passes.append(None) or run_layer(*args))
+    pair, passes, run_layer = toys.pair(kind), [], mtp.OwnCacheRunner.run
+    monkeypatch.setattr(mtp.OwnCacheRunner, "run", lambda *args: passes.append(None) or run_layer(*args))
     monkeypatch.setattr(mtp, "takes_masks", lambda _: True)
     expected = two_turns(pair, prompts(*lengths))
     assert not passes
@@ -118,7 +118,7 @@ def test_a_cache_that_the_head_has_not_seen_filled(kind):
     copied = copy.deepcopy(second[CACHE])
     _, after_a_gap = watched(pair, next_turn(inputs, second), **{CACHE: second[CACHE]})
     _, from_a_copy = watched(pair, next_turn(inputs, second), **{CACHE: copied})
-    torch.testing.assert_close(after_a_gap[-1], from_a_copy[-1])
+    torch.testing.assert_close(after_a_gap[-2:], from_a_copy[-2:])
 
 
 @pytest.mark.parametrize("kind", ["eagle3", "mtp-deep", "gemma4", "dflash"])
@@ -203,7 +203,7 @@ def test_eagle3_steps_over_a_store_are_one_pass_over_a_growing_cache(kind):
     pair = toys.pair(kind)
     network = eagle3.Eagle3Network(pair.head, pair.target)
     ids, states = prompts(9)["input_ids"], torch.randn(1, 9, 32, generator=torch.Generator().manual_seed(0))
-    batch = Batch(modules.ModulesRunner(network, KVStore((), 1), ids.device))
+    batch = Batch(modules.ModulesRunner(network, KVStore((), 1), ids.device), 1)
     for end in (7, 8, 9):
         actual = batch.run(ids[:, :end], states=states[:, batch.length : end])
     normed, carried = pair.head(network.embeddings(ids), states, torch.arange(9)[None], None, tf.DynamicCache())

@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 import hf_specsample
-from hf_specsample.engine.sampler import Sampler
+from hf_specsample.engine import drafting
 
 from ...oracle import assert_fallback
 
@@ -14,18 +14,24 @@ K = 3
 
 
 @contextlib.contextmanager
-def steered(text, wrong_every=None):
-    """In the block a head drafts `text`, but for every nth column. Yields its (ids, start of the draft, logits)."""
+def steered(texts, wrong_every=None):
+    """In the block a head drafts the one of `texts` that begins with a row's prompt, but for every nth token.
+
+    Yields (ids, start of the draft, logits) for each step and row in turn, as a batch of one with no padding.
+    """
     guesses = []
 
-    def draw(self, draft, logits):
-        guesses.append((draft.ids, draft.start, logits.float()))
-        column = draft.ids.shape[1]
-        is_wrong = wrong_every is not None and column % wrong_every == 0
-        token = (text[:, column : column + 1] + is_wrong) % logits.shape[-1]
-        draft.add(token, torch.ones(token.shape))
+    def draw(draft, logits, graphs=None):
+        tokens = []
+        for row, (reply, start) in enumerate(zip(draft.texts, draft.starts.tolist(), strict=True)):
+            ids = torch.cat([torch.from_numpy(reply.unpadded(start)), draft.tokens[row]])
+            guesses.append((ids[None], reply.count(start), logits[row, None].float()))
+            text = next(one for one in texts if one[: reply.prompt].tolist() == reply.tokens[: reply.prompt].tolist())
+            is_wrong = wrong_every is not None and len(ids) % wrong_every == 0
+            tokens.append((text[min(start + draft.length, len(text) - 1)] + is_wrong) % logits.shape[-1])
+        draft.add(torch.stack(tokens)[:, None], torch.ones(len(tokens), 1))
 
-    with mock.patch.object(Sampler, "draw", draw):
+    with mock.patch.object(drafting, "draw", draw):
         yield guesses
 
 
@@ -46,15 +52,14 @@ def fresh_guess(pair, ids, start, config=None):
     with steered(torch.nn.functional.pad(ids, (0, 2 * K + 2))[None]) as guesses:
         inputs = dict(input_ids=prompt, attention_mask=torch.ones_like(prompt))
         run(pair, config, **inputs, max_new_tokens=len(ids) - start + 3, logits_processor=[as_given])
-    return guesses[len(ids) - start][2][0]
+    return guesses[len(ids) - start][2]
 
 
-def assert_fresh(pair, guesses, padding=(0,)):
+def assert_fresh(pair, guesses):
     """Each of `guesses` is what the head gives for that row alone, after one pass over its text."""
     assert guesses
     for ids, start, logits in guesses:
-        for row, skipped in enumerate(padding):
-            torch.testing.assert_close(logits[row], fresh_guess(pair, ids[row, skipped:], start - skipped), **CLOSE)
+        torch.testing.assert_close(logits, fresh_guess(pair, ids[0], start), **CLOSE)
 
 
 CLOSE = dict(atol=2e-3, rtol=2e-3)

@@ -10,7 +10,7 @@ import transformers as tf
 
 import hf_specsample
 from hf_specsample.drafters import own_copy
-from hf_specsample.engine.sampler import Sampler
+from hf_specsample.engine import drafting
 from hf_specsample.runners.cpu.rounded import RoundedModel
 from hf_specsample.runners.cpu.rounding import rounded_model
 from hf_specsample.sampling.distance import distance
@@ -23,16 +23,16 @@ from .helpers import SELF, SMALL, assert_drafts, llama
 
 
 def drafted_logits(target, **kwargs):
-    """Of every step of a call, [steps, batch, vocab]."""
-    seen, draw = [], Sampler.draw
+    """Of every step of a call, with its rows one after another."""
+    seen, draw = [], drafting.draw
 
-    def recording(self, draft, logits):
+    def recording(draft, logits):
         seen.append(logits.clone())
-        draw(self, draft, torch.eye(logits.shape[1])[[5] * len(logits)])  # the same tokens whatever the logits
+        draw(draft, torch.eye(logits.shape[1])[[5] * len(logits)])  # the same tokens whatever the logits
 
-    with mock.patch.object(Sampler, "draw", recording):
+    with mock.patch.object(drafting, "draw", recording):
         speculative(target, None, config=SELF, max_new_tokens=6, **GREEDY, **kwargs)
-    return torch.stack(seen)
+    return torch.cat(seen)
 
 
 @pytest.mark.parametrize("variant", samples.VARIANTS)
@@ -228,14 +228,14 @@ def test_an_interrupted_draft_leaves_nothing_in_the_cache(kind, settings, cache_
     target = toys.causal_lm(kind, **SMALL | settings)
     expected, actual = (empty_cache(cache_kind, target.config) for _ in range(2))
     speculative(target, None, config=SELF, **toys.prompts(), max_new_tokens=1, **{CACHE: expected})
-    draw = Sampler.draw
+    draw = drafting.draw
 
-    def interrupted(self, draft, logits):
-        draw(self, draft, logits)
+    def interrupted(draft, logits):
+        draw(draft, logits)
         if draft.length == 3:
             raise KeyboardInterrupt
 
-    with mock.patch.object(Sampler, "draw", interrupted), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(drafting, "draw", interrupted), pytest.raises(KeyboardInterrupt):
         speculative(target, None, config=SELF, **toys.prompts(), **{CACHE: actual})
     assert actual.get_seq_length() == expected.get_seq_length()
     assert all(torch.equal(*pair) for pair in zip(states_in(actual), states_in(expected), strict=True))

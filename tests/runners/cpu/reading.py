@@ -1,13 +1,17 @@
 """A text's logits from the cpu runner, and from the model's own modules."""
 
+from array import array
+
 import torch
 import transformers as tf
-from hf_specsample.runners.batch import Batch, host_mask
 
 from hf_specsample.runners import compat
+from hf_specsample.runners.base import NO_TAPS
 from hf_specsample.runners.choice import on_cpu
 from hf_specsample.runners.cpu.swap import fast_kernels
+from hf_specsample.runners.reader import Reader
 from hf_specsample.runners.store import KVStore
+from hf_specsample.runners.texts import Excerpt, Text, host_mask
 
 from ... import toys
 from ...oracle import CACHE
@@ -15,8 +19,29 @@ from ...oracle import CACHE
 RECORDED = dict(return_dict_in_generate=True, output_logits=True)
 
 
+class Batch:
+    """Rows that move together on a runner, whose store is empty or has a row for each."""
+
+    def __init__(self, runner, rows, mask=None):
+        while len(runner.store.rows) < rows:
+            runner.store.add()
+        self.texts, self.length = [Text([], real) for real in host_mask(mask, rows)], 0
+        self.reader = Reader.holding(runner, self.texts, 0)
+
+    def run(self, ids, logits=1, taps=NO_TAPS, states=None):
+        """A pass over what is unread of `ids`, the whole texts."""
+        for text, row in zip(self.texts, ids.tolist(), strict=True):
+            text.tokens = array("q", row)
+        self.length = ids.shape[1]
+        return self.reader.run(Excerpt.of(self.texts, [self.length] * len(ids), ids.device), logits, taps, states)
+
+
 def cpu_runner(model, rows):
-    return on_cpu(model, KVStore([size for _, size in compat.attention_layers(model.config)], rows))
+    """With so many empty rows."""
+    store = KVStore([size for _, size in compat.attention_layers(model.config)], rows)
+    for _ in range(rows):
+        store.add()
+    return on_cpu(model, store)
 
 
 @torch.no_grad()
@@ -25,7 +50,7 @@ def logits_of(model, cuts, *, fast=True, lengths=(150, 141)):
     ids, mask = toys.prompts(*lengths).values()
     spans, logits = zip([0, *cuts], cuts, strict=False), []
     if fast:
-        batch = Batch(cpu_runner(model, len(ids)), 0, host_mask(mask, len(ids)))
+        batch = Batch(cpu_runner(model, len(ids)), len(ids), mask)
         with fast_kernels([model]):
             logits = [batch.run(ids[:, :end], end - start).logits for start, end in spans]
     else:

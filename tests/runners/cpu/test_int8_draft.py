@@ -1,14 +1,16 @@
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import transformers as tf
-from hf_specsample.drafters.opening import open_draft
 
+from hf_specsample.drafters.draft_model import DraftModel, DraftOptions
 from hf_specsample.kernels import int8
 from hf_specsample.memory import memory_of
 from hf_specsample.runners import compat
+from hf_specsample.runners.texts import Excerpt, Text
 from hf_specsample.sampling.distance import distance
 
 from ... import families, toys
@@ -18,7 +20,7 @@ from ...oracle import CACHE, SAMPLED, assert_same, speculative
 
 @pytest.fixture(autouse=True)
 def any_size(monkeypatch):
-    monkeypatch.setattr("hf_specsample.drafters.opening.SMALLEST", 0)
+    monkeypatch.setattr("hf_specsample.drafters.draft_model.SMALLEST", 0)
     monkeypatch.setattr("hf_specsample.kernels.stack._TOKENS_AT_ONCE", 64)
     monkeypatch.setattr("hf_specsample.runners.store._SPARE_SLOTS", 8)
 
@@ -27,23 +29,33 @@ def copy_of(draft):
     return memory_of(compat.base_model(draft)).copies.get(8)
 
 
-@torch.no_grad()
 def opened(draft):
-    ids, mask = toys.prompts(50, 7).values()
-    return open_draft(draft, ids, dict(attention_mask=mask), depth=5, kernels=True, rounds=True)[0]
+    return DraftModel(draft, DraftOptions(depth=5, height=2, kernels=True, may_round=True))
+
+
+@torch.no_grad()
+def runner_of(model):
+    return model.runner.partition(";")[0]
 
 
 @torch.no_grad()
 def gap(draft, runner="cpu"):
     """Between the draft's runner and its modules, over a padded prompt, steps, a rewind and a growing store."""
-    prompt, batch = toys.prompts(50, 7), opened(draft)
-    assert batch.runner.name == runner and (copy_of(draft) is not None) == (runner == "cpu")
+    prompt, model = toys.prompts(50, 7), opened(draft)
+    assert runner_of(model) == runner and (copy_of(draft) is not None) == (runner == "cpu")
+    texts = [Text(ids.tolist(), real.bool().numpy()) for ids, real in zip(*prompt.values(), strict=True)]
     ids = torch.cat([prompt["input_ids"], toys.prompts(100, 100, seed=1)["input_ids"]], 1)
-    logits = [batch.run(ids[:, :end]).logits for end in (50, 51)]
-    batch.run(torch.cat([ids[:, :51], ids[:, -3:]], 1))
-    batch.keep(51)
-    logits += [batch.run(ids[:, :end]).logits for end in (53, 150)]
-    assert batch.length == 150
+    for text, row in zip(texts, ids, strict=True):
+        text.tokens.extend(row[50:].tolist())
+
+    def run(end, drafted=ids[:, :0]):
+        return model.run(Excerpt(texts, np.array([end, end]), drafted)).logits
+
+    logits = [run(50), run(51)]
+    run(51, ids[:, -3:])
+    model.keep(dict.fromkeys(texts, 51))
+    logits += [run(53), run(150)]
+    assert list(map(model.read, texts)) == [150, 150]
     mask = torch.nn.functional.pad(prompt["attention_mask"], (0, 100), value=1)
     expected = draft(input_ids=ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0)).logits
     return distance(torch.cat(logits, 1).float(), expected[:, [49, 50, 52, 149]].float())
@@ -98,10 +110,10 @@ def test_a_draft_that_it_does_not_reproduce_gets_no_copy():
     hooked.lm_head.register_forward_hook(lambda *_: None)
     patched.model.norm.forward = patched.model.norm.forward
     for draft in (altered, hooked, patched, llama(intermediate_size=300), toys.causal_lm("gpt2")):
-        assert opened(draft).runner.name != "cpu" and copy_of(draft) is None
-    assert opened(hooked).runner.name == "stock"
+        assert runner_of(opened(draft)) != "cpu" and copy_of(draft) is None
+    assert runner_of(opened(hooked)) == "stock"
     with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
-        assert opened(watched).runner.name == "stock" and copy_of(watched) is None
+        assert runner_of(opened(watched)) == "stock" and copy_of(watched) is None
     assert_same(altered, toys.perturbed(altered, 0), **toys.prompts(), **SAMPLED)
 
 

@@ -5,7 +5,6 @@ import random
 import numpy as np
 import pytest
 import torch
-from hf_specsample.runners.batch import Batch
 
 from hf_specsample.kernels import stack
 from hf_specsample.runners import compat
@@ -16,7 +15,7 @@ from hf_specsample.sampling.distance import distance
 
 from ... import toys
 from ...kernels.samples import VARIANTS, llama
-from .reading import cpu_runner
+from .reading import Batch, cpu_runner
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +29,7 @@ def on_stock(model, text, taps=NO_TAPS):
     ids = torch.tensor([text])
     settings = dict(attention_mask=torch.ones_like(ids[:, :1]), max_length=len(text) + 1)
     call = Prepared(model, *compat.prepared(model, ids[:, :1], **settings))
-    batch = Batch(StockRunner(call, StockCache(compat.cache_in(call.kwargs), 1), len(text)))
+    batch = Batch(StockRunner(call, StockCache(compat.cache_in(call.kwargs), 1), len(text)), 1)
     parts = [batch.run(ids[:, :end], end - batch.length, taps) for end in sorted({1, len(text)})]
     states = {tap: torch.cat([part.states[tap][0] for part in parts]) for tap in taps.layers}
     return torch.cat([part.logits[0] for part in parts]), states

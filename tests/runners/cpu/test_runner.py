@@ -3,7 +3,6 @@ import functools
 
 import pytest
 import torch
-from hf_specsample.runners.batch import Batch
 
 from hf_specsample.kernels.workers import emitter
 from hf_specsample.runners.base import Taps
@@ -13,7 +12,7 @@ from hf_specsample.sampling.distance import distance
 from ... import toys
 from ...kernels.samples import DTYPES, VARIANTS, llama
 from ...oracle import CACHE, GREEDY, SAMPLED, assert_same, plain, speculative
-from .reading import RECORDED, cpu_runner, logits_of
+from .reading import RECORDED, Batch, cpu_runner, logits_of
 
 VOCAB = 256  # so that the output layer is large enough for the kernels
 
@@ -43,10 +42,10 @@ def test_it_rounds_where_the_modules_round(dtype):
     runner.store.reserve(runner.store.rows, [91] * len(ids))
     for position, row in enumerate(runner.store.rows):  # so that the keys are rotated, with none before them
         row.length = position
-    Batch(runner).run(ids)
+    Batch(runner, len(ids)).run(ids)
     keys = runner.store.layers[0].keys[ids[:, 0], :, ids[:, 0]]
     assert (keys == expected[CACHE].layers[0].keys[:, :, 0]).float().mean() > 0.98
-    states = Batch(cpu_runner(model, len(ids))).run(ids, taps=Taps((-1,))).states[-1]
+    states = Batch(cpu_runner(model, len(ids)), len(ids)).run(ids, taps=Taps((-1,))).states[-1]
     assert (states == expected.last_hidden_state).float().mean() > 0.85
 
 
