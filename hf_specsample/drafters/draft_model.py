@@ -1,6 +1,5 @@
 """A draft model on its runner: over an int8 copy if it suits the kernels, and otherwise on the chosen one."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import transformers as tf
 from torch import Tensor
 
 from ..kernels.faults import attempt, loading
+from ..lazy import lazy
 from ..runners import caches, compat
 from ..runners.base import Prepared, Scored
 from ..runners.caches import StockCache
@@ -52,7 +52,7 @@ class DraftModel:
         self._on_stock: Reader | None = None
         self._is_cut = False  # its texts no longer begin where its other inputs do
 
-    @functools.cached_property
+    @lazy
     def inputs(self) -> Inputs:
         return self._options.inputs()
 
@@ -112,7 +112,7 @@ class DraftModel:
     def _reader(self) -> Reader | None:
         return self._on_store[0] or self._on_stock
 
-    @functools.cached_property
+    @lazy
     def _on_store(self) -> tuple[Reader | None, str]:
         """None for the stock runner; and the runners that were passed over."""
         model, options = self.base, self._options

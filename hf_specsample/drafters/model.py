@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ..lazy import lazy
 from ..runners import compat
 from ..runners.base import Scored
 from ..runners.texts import Excerpt, Text
@@ -82,7 +83,7 @@ class ModelDrafter(Drafter):
         if columns:
             self._model.keep({self._mirror.texts[text]: self._mirror.column(text, at) for text, at in columns.items()})
 
-    @functools.cached_property
+    @lazy
     def _mirror(self) -> Mirror:
         return Mirror(self._vocab, keeps_padding=self._model.is_lock_step)
 

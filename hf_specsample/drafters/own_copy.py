@@ -1,11 +1,11 @@
 """The target as its own draft: a 4-bit copy of its matrices drafts on its KV store. Where it cannot, lookup does."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from ..config import SpeculativeConfig, uses_lookup
 from ..kernels.faults import loading
+from ..lazy import lazy
 from ..runners.base import Prepared, Runner
 from ..runners.choice import on_cpu, on_modules
 from ..runners.cpu.obstacles import in_architecture
@@ -72,7 +72,7 @@ class SelfDrafter(Drafter):
             self._on_store = (on_modules if self._is_on_card or in_architecture(view) else on_cpu)(view, target.store)
         return self._on_store
 
-    @functools.cached_property
+    @lazy
     def _rounded(self) -> Any:
         """It needs Numba or bitsandbytes, and may take seconds to make."""
         if self._is_on_card:

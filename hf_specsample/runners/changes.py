@@ -53,7 +53,8 @@ def functions_behind(kinds: set[type]) -> list[Any]:
     sources = [sys.modules[name] for name in {kind.__module__ for kind in kinds} if name.startswith("transformers.")]
     values = [getattr(kind, name) for kind in kinds for name in ("forward", "__call__")]
     values += [value for owner in (*kinds, *sources, nn.functional) for value in list(vars(owner).values())]
-    return [value for value in values if isinstance(value, types.FunctionType | functools.partial)]
+    functions = [value for value in values if isinstance(value, types.FunctionType | functools.partial)]
+    return [function for function in functions if not compat.is_utility(function)]
 
 
 class Watch:

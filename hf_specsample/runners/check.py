@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +11,7 @@ import transformers as tf
 from torch import Tensor
 
 from .. import notices
+from ..lazy import lazy
 from ..memory import lock, memory_of
 from ..sampling.distance import distance
 from . import caches, compat, obstacles
@@ -59,7 +59,7 @@ class SelfCheck:
                     return f"past {window} tokens {reason}"
         return None
 
-    @functools.cached_property
+    @lazy
     def _state(self) -> tuple[Any, ...]:
         rounds = compat.rounds_float32(compat.input_device(self._model))
         adapter = type(compat.adapter_config(self._model))

@@ -151,7 +151,7 @@ class KVStore:
         lengths = real.sum(1).tolist()
         for window, layout in self.layouts.items():
             layout.firsts[: len(lengths)] = [_oldest(length, window) for length in lengths]
-        self.reserve(self.rows, lengths)
+        self.reserve(self.rows, [length - row.length for row, length in zip(self.rows, lengths, strict=True)])
         for row, length in zip(self.rows, lengths, strict=True):
             row.length = row.settled = length
         for index in compat.filled_layers(cache):

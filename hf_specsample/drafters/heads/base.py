@@ -1,7 +1,6 @@
 """What the drafters of all heads share: tapping the target, and keeping the head's side of each text."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import torch
 import transformers as tf
 from torch import Tensor
 
+from ...lazy import lazy
 from ...runners import compat
 from ...runners.base import Prepared, Runner, Scored
 from ...runners.choice import for_a_head
@@ -142,7 +142,7 @@ class HeadDrafter(Drafter):
     def _wants_more(self, draft: Draft) -> bool:
         return draft.wants_more()
 
-    @functools.cached_property
+    @lazy
     def _readers(self) -> list[Reader]:
         return [Reader(runner) for runner in self._runners()]
 
@@ -201,7 +201,7 @@ class HeadDrafter(Drafter):
             raise ValueError("it borrows layers from the target, which is sharded over ranks")
         return self._target
 
-    @functools.cached_property
+    @lazy
     def _relative_size(self) -> float:
         sizes = [sum(weight.numel() for weight in part.parameters()) for part in (self._head.layers, self._target)]
         return sizes[0] / sizes[1]

@@ -8,6 +8,7 @@ import transformers as tf
 from torch import Tensor
 
 from ...kernels.faults import attempt, loading
+from ...lazy import lazy
 from ...runners import compat
 from ...runners.attention import additive
 from ...runners.base import Feed, Runner
@@ -78,7 +79,7 @@ class Eagle3Drafter(HeadDrafter):
 
         return [fused_runner(network, store)]
 
-    @functools.cached_property
+    @lazy
     def _network(self) -> Eagle3Network:
         rounded = attempt(functools.partial(_int8_view, self._head)) if self._options.kernels else None
         return Eagle3Network(rounded or self._head, self._target)

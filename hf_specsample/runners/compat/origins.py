@@ -21,6 +21,7 @@ STOCK_SDPA = sdpa_attention_forward
 _OURS = __name__.partition(".")[0]
 _QUANTISERS = ("bitsandbytes", "compressed_tensors", "torchao", "optimum", "hqq", "gptqmodel", "awq", "auto_round")
 _UPSTREAM = {_OURS, "torch", "transformers", "kernels", "accelerate", "peft", *_QUANTISERS}
+_UTILITIES = {*sys.stdlib_module_names, "huggingface_hub", "safetensors", "typing_extensions"}
 _LLAMA_SOURCES = {f"transformers.models.{kind}.modeling_{kind}": prefix for kind, prefix in LLAMA_FAMILY.items()}
 
 
@@ -63,6 +64,11 @@ def is_upstream(code: Any, end: Any = None) -> bool:
             return False
         code = getattr(code, "__wrapped__", None)
     return True
+
+
+def is_utility(function: Any) -> bool:
+    """Whether it is one of those that a model's source imports from elsewhere, such as `dataclass`."""
+    return _home(function) in _UTILITIES and is_upstream(getattr(function, "__wrapped__", None))
 
 
 def _home(code: Any) -> str:

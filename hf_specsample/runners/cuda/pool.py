@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -42,12 +43,25 @@ class GraphedStore(KVStore):
         return self._graphs[network]
 
     def reserve(self, rows: Sequence[Any], counts: Sequence[int]) -> None:
+        self.making_room(super().reserve, rows, counts)
+
+    def adopt(self, cache: Any, real: np.ndarray) -> None:
+        self.making_room(super().adopt, cache, real)
+
+    def making_room(self, action: Callable[..., Any], *args: Any) -> Any:
+        """If the device is too full for `action`, it is repeated without the graphs and their spare slots."""
         try:
-            super().reserve(rows, counts)
+            return action(*args)
         except torch.OutOfMemoryError:
-            self.is_tight = True
-            self._graphs.clear()
-            super().reserve(rows, counts)
+            if self.is_tight:
+                raise
+        self.is_tight = True
+        self._graphs.clear()
+        self.sampling.clear()
+        for window, layout in self.layouts.items():
+            held = [row.length - first for row, first in zip(self.rows, layout.firsts.tolist(), strict=False)]
+            self._move(window, layout._replace(slots=max([0, *held]) + _HEADROOM))
+        return action(*args)
 
     def _slots_for(self, needed: int, window: int) -> int:
         if self.is_tight:

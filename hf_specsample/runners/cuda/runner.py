@@ -57,7 +57,7 @@ class CudaRunner(ModulesRunner):
     def run(self, feed: Feed) -> Scored:
         is_cast = torch.is_autocast_enabled(self._device.type)  # a draft's graphs must not depend on the caller's mode
         with torch.autocast(self._device.type, enabled=False) if is_cast else contextlib.nullcontext():
-            return super().run(feed)
+            return self.store.making_room(super().run, feed)
 
     def _span(self, feed: Feed) -> slice:
         """A few numbers of rows serve for all."""
