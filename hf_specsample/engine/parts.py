@@ -23,7 +23,8 @@ class Part:
         self.replies: list[Any] = [draft.texts[index] for index in indices]
         self.starts: list[int] = draft.starts[list(indices)].tolist()
         self.length = int(draft.lengths[indices[0]])
-        self.sampler = self.replies[0].rows.sampler
+        self.requests = list(dict.fromkeys(reply.rows for reply in self.replies))
+        self.sampler = self.requests[0].sampler
         self._draft = draft
         self._is_whole = len(indices) == len(draft.texts)
         self._is_aligned = (

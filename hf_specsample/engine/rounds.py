@@ -39,6 +39,7 @@ class Rounds:
         """`in_step` keeps all rows in lock-step. With `isolates`, an error in sampling ends only its own requests."""
         self.replies: list[Reply] = []  # those that the target holds, or has yet to read
         self.unread: list[Reply] = []  # of those, the ones whose prompt it has not finished
+        self._requests: list[Rows] = []  # theirs, which a reply does not keep alive
         self._target, self._drafters, self._planner, self._stats = target, drafters, planner, stats
         self._in_step, self._isolates = in_step, isolates
         self._has_drafted = False
@@ -46,6 +47,7 @@ class Rounds:
 
     def add(self, rows: Rows) -> None:
         self._in_step |= len(rows.replies) > 1 and any(map(needs_all_rows, rows.sampler.processors))
+        self._requests.append(rows)
         self.replies += rows.replies
         self.unread += rows.replies
 
@@ -116,7 +118,7 @@ class Rounds:
 
     def _catch_up(self) -> Iterator[Column]:
         """Commit what the failure of another request in their part has left waiting."""
-        for rows in dict.fromkeys(reply.rows for reply in self.replies):
+        for rows in self._requests:
             while rows.has_column():
                 yield Column(rows, *rows.commit(), None)
 
@@ -139,10 +141,11 @@ class Rounds:
             for reply in ended[::-1]:
                 drafter.leave(reply)
         self.replies, self.unread = ([one for one in own if one not in ended] for own in (self.replies, self.unread))
+        self._requests = list(dict.fromkeys(reply.rows for reply in self.replies))
 
     def _forget_ahead(self) -> None:
         self._in_step = True
-        self.replies = [reply for rows in dict.fromkeys(one.rows for one in self.replies) for reply in rows.replies]
+        self.replies = [reply for rows in self._requests for reply in rows.replies]
         for reply in self.replies:
             reply.forget_ahead()
 

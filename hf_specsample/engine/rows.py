@@ -1,6 +1,7 @@
 """The rows of one request. Each decides its tokens at its own pace, and they are committed a whole column at a time."""
 
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -40,10 +41,16 @@ class Reply(Text):
 
     def __init__(self, rows: "Rows", index: int, tokens: Sequence[int], mask: np.ndarray | None) -> None:
         super().__init__(tokens, mask)
-        self.rows, self.index = rows, index
+        self._rows, self.index = weakref.ref(rows), index  # a cycle would keep the model and the noise after the call
         self.waiting: deque[Source] = deque()  # for each decided token
         self.is_finished = False  # by the stopping criteria
         self.failure: tuple[int, Tensor] | None = None  # a column whose scores are no distribution, and those
+
+    @property
+    def rows(self) -> "Rows":
+        rows = self._rows()
+        assert rows is not None
+        return rows
 
     @property
     def is_padded(self) -> bool:

@@ -42,7 +42,7 @@ def walk(
 
     The whole draft is judged at once, unless a processor keeps state: it must never see a prefix that is then rejected.
     """
-    sampler, requests = part.sampler, list(dict.fromkeys(reply.rows for reply in part.replies))
+    sampler, requests = part.sampler, part.requests
     first, width = max(requests[0].length - part.starts[0], 0), min(part.length + 1, scored.logits.shape[1])
     span = 1 if sampler.is_stateful else max(width - first, 1)
     if sampler.is_stateful:

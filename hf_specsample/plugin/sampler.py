@@ -88,11 +88,10 @@ class SpeculativeSampler:
         """All rows of a draft of `tokens` after `ids`."""
         self._noise.resume(ids.shape[1], logits)
         stats = SpeculativeStats(accepted_by_position=[0] * tokens.shape[1])
-        replies = Rows(ids.tolist(), self._sampler, stats, noise=self._noise).replies
+        rows = Rows(ids.tolist(), self._sampler, stats, noise=self._noise)
         starts, wanted = np.full(len(ids), ids.shape[1]), np.ones(tokens.shape, bool)
-        return Part(
-            Draft(replies, starts, tokens.long(), vocab=logits.shape[1], wanted=wanted, probs=probs), range(len(ids))
-        )
+        draft = Draft(rows.replies, starts, tokens.long(), vocab=logits.shape[1], wanted=wanted, probs=probs)
+        return Part(draft, range(len(ids)))
 
 
 def _check_shapes(tokens: Tensor, probs: Tensor, logits: Tensor) -> None:

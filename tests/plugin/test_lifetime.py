@@ -72,8 +72,10 @@ def test_both_caches_of_a_conversation_go_with_the_callers(runner, sizes):
     (target, draft), cache = toys.pair(**sizes), tf.DynamicCache()
     speculative(target, draft, **{CACHE: cache}, **toys.prompts(), **SAMPLED)
     (conversation,) = memory_of(draft).conversations[cache].values()
-    caches = weakref.WeakSet([cache, conversation["held"].store])
-    del conversation
+    row, _ = conversation["prefixes"].longest(toys.prompts()["input_ids"][0].numpy())
+    store = conversation["store"] if runner == "stock" else row.store
+    caches = weakref.WeakSet([cache, store])
+    del conversation, row, store
     assert len(caches) == 2
     del cache
     assert not caches
