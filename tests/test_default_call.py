@@ -68,7 +68,12 @@ def test_the_draft_saves_passes_and_changes_no_bit(used_pair, kind, lengths, mod
 def test_the_draft_runs_as_its_int8_copy(used_pair, monkeypatch):
     target, draft = used_pair
     logits, draw = [], Sampler.draw
-    monkeypatch.setattr(Sampler, "draw", lambda *args: logits.append((args[1].ids, args[2].clone())) or draw(*args))
+
+    def noted(sampler, part, guessed, *args):
+        logits.append((part.texts(part.length)[0][1], guessed.clone()))
+        return draw(sampler, part, guessed, *args)
+
+    monkeypatch.setattr(Sampler, "draw", noted)
     call(target, **toys.prompts(12), assistant_model=draft)
     ids, guessed = logits[0]
     with torch.no_grad():

@@ -86,10 +86,12 @@ def test_a_head_follows_the_target(with_head, rule):
 
 @pytest.mark.parametrize("with_head", ["gemma4"], indirect=True)
 def test_a_head_that_drafts_its_best_token_as_if_sampled_is_caught(with_head, monkeypatch):
-    def greedy(self, draft, logits):
+    honest = Sampler.draw
+
+    def greedy(self, part, logits, graphs):
         probs = (logits / TEMPERATURE).softmax(-1)
         confidence, token = probs.max(-1, keepdim=True)
-        draft.add(token, confidence, probs)
+        return honest(self, part, logits, graphs)._replace(token=token, confidence=confidence, probs=probs)
 
     monkeypatch.setattr(Sampler, "draw", greedy)
     assert p_value(with_head[0], sample(with_head, "rejection", calls=3)) < 1e-6
@@ -112,8 +114,8 @@ def test_the_logits_processor_follows_the_target(pair):
 def test_reused_random_numbers_are_caught(pair, monkeypatch, rule, method):
     honest, drawn = getattr(Randomness, method), {}
 
-    def reused(self, like):
-        return drawn.setdefault((self, like.shape), honest(self, like))
+    def reused(self, shape, device):
+        return drawn.setdefault((self, shape), honest(self, shape, device))
 
     monkeypatch.setattr(Randomness, method, reused)
     assert p_value(pair[0], sample(pair, rule)) < 1e-6
@@ -122,9 +124,8 @@ def test_reused_random_numbers_are_caught(pair, monkeypatch, rule, method):
 def test_verifying_against_another_distribution_is_caught(pair, monkeypatch):
     honest = Sampler.draw
 
-    def sharpened(self, draft, logits):
-        honest(self, draft, logits)
-        draft.probs[-1] = (2 * logits).softmax(-1)
+    def sharpened(self, part, logits, graphs):
+        return honest(self, part, logits, graphs)._replace(probs=(2 * logits).softmax(-1))
 
     monkeypatch.setattr(Sampler, "draw", sharpened)
     assert p_value(pair[0], sample(pair, "rejection")) < 1e-6

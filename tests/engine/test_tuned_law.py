@@ -49,10 +49,10 @@ def test_the_text_follows_the_target(rule, rows):
 
 @pytest.mark.parametrize("rule", ["rejection", "block"])
 def test_discarding_a_sampled_token_is_caught(rule, monkeypatch):
-    honest = TunedPlanner.__init__
+    honest = TunedPlanner.draft
 
-    def discarding(self, *args, **options):
-        honest(self, *args, **options | dict(may_discard=True))
+    def discarding(self, empty, room, pricing):
+        return honest(self, empty, room, pricing._replace(may_discard=True))
 
-    monkeypatch.setattr(TunedPlanner, "__init__", discarding)
+    monkeypatch.setattr(TunedPlanner, "draft", discarding)
     assert p_value(rule) < 1e-4

@@ -27,7 +27,14 @@ def no_gradients():
 def cramped(monkeypatch):
     """So that short texts make the buffers grow and slide."""
     monkeypatch.setattr(store, "_SPARE_SLOTS", 4)
-    monkeypatch.setattr(store, "_LOOK_BACK", 3)
+    monkeypatch.setattr(KVStore.__init__, "__defaults__", ((), 1, 3))
+
+
+def store_of(windows, rows):
+    kv = KVStore(windows, rows)
+    for _ in range(rows):
+        kv.add()
+    return kv
 
 
 def states(tokens, layer):
@@ -94,7 +101,7 @@ def test_rows_hold_their_own_tokens_whatever_happens_to_the_others(seed, windows
 
 
 def test_a_row_made_like_another_shares_its_text_up_to_a_recent_token():
-    kv = KVStore(WINDOWS, 1)
+    kv = store_of(WINDOWS, 1)
     (row,), text = kv.rows, list(range(1, 600))
     write(kv, row, text)
     kv.keep(row, len(text))
@@ -103,7 +110,7 @@ def test_a_row_made_like_another_shares_its_text_up_to_a_recent_token():
 
 
 def test_a_rewind_past_what_a_sliding_layer_holds_forgets_the_row(cramped):
-    kv = KVStore(WINDOWS, 1)
+    kv = store_of(WINDOWS, 1)
     (row,) = kv.rows
     for token in range(100):
         write(kv, row, [token])
@@ -114,7 +121,7 @@ def test_a_rewind_past_what_a_sliding_layer_holds_forgets_the_row(cramped):
 
 
 def test_a_sliding_layer_stays_small_and_a_full_one_seldom_moves():
-    kv, text = KVStore((FULL, 64), 1), [1] * 3000
+    kv, text = store_of((FULL, 64), 1), [1] * 3000
     (row,) = kv.rows
     write(kv, row, text)
     for token in range(400):
@@ -127,7 +134,7 @@ def test_a_sliding_layer_stays_small_and_a_full_one_seldom_moves():
 
 
 def test_scrubbing_clears_the_free_slots_alone():
-    kv = KVStore(WINDOWS, 2)
+    kv = store_of(WINDOWS, 2)
     for row in kv.rows:
         write(kv, row, [1, 2, float("nan")])
     kv.drop(kv.rows[1])
@@ -156,7 +163,7 @@ def test_a_cache_is_adopted_and_given_back_as_transformers_would_hold_it(seed, h
     grid = dice.integers(1, 999, (3, before + after))
     grid[:, :before] *= np.arange(before) >= dice.integers(0, before, (3, 1))
     grid[:, : before - 1] *= dice.random((3, before - 1)) > 0.3 * has_holes
-    cache, kv = cache_of(grid[:, :before], windows), KVStore(windows, 3)
+    cache, kv = cache_of(grid[:, :before], windows), store_of(windows, 3)
 
     kv.adopt(cache, grid[:, :before] != 0)
     assert_holds(kv, {row: line[line != 0].tolist() for row, line in zip(kv.rows, grid[:, :before], strict=True)})
@@ -165,7 +172,7 @@ def test_a_cache_is_adopted_and_given_back_as_transformers_would_hold_it(seed, h
         for row, token in zip(kv.rows, column.tolist(), strict=True):
             write(kv, row, [token, 999])
             kv.keep(row, row.length - 1)
-    kv.to_cache(cache, grid != 0)
+    kv.to_cache(cache, kv.rows, grid != 0)
 
     assert not kv.layers
     for actual, expected in zip(cache.layers, cache_of(grid, windows).layers, strict=True):
@@ -175,7 +182,7 @@ def test_a_cache_is_adopted_and_given_back_as_transformers_would_hold_it(seed, h
 
 def play_ragged_rounds(model, open_runner, seed):
     dice = random.Random(seed)
-    runner = open_runner(model, KVStore(compat.cache_windows(tf.DynamicCache(config=model.config)), 3))
+    runner = open_runner(model, store_of(compat.cache_windows(tf.DynamicCache(config=model.config)), 3))
     kv, taps = runner.store, Taps((1,), dict(output_hidden_states=True))
     texts = {row: [] for row in kv.rows}
     for _ in range(16):
@@ -222,7 +229,7 @@ def test_the_cpu_runner_does_too(kind, cramped):
 def test_a_long_feed_is_read_in_pieces(kind, logits, monkeypatch, cramped):
     monkeypatch.setattr(modules, "_COLUMNS_AT_ONCE", 6)
     model, inputs = families.decoder(kind), toys.prompts(7, 20)
-    runner = choice.on_modules(model, KVStore(compat.cache_windows(tf.DynamicCache(config=model.config)), 2))
+    runner = choice.on_modules(model, store_of(compat.cache_windows(tf.DynamicCache(config=model.config)), 2))
     ids, real = inputs["input_ids"], inputs["attention_mask"].bool().numpy()
     scored = runner.run(Feed(runner.store.rows, ids, real, logits))
     for row, mask in enumerate(real):
@@ -232,7 +239,7 @@ def test_a_long_feed_is_read_in_pieces(kind, logits, monkeypatch, cramped):
 def test_transformers_carries_on_from_a_cache_that_a_runner_has_filled():
     model, ids = families.decoder("gemma3_text"), toys.prompts(20)["input_ids"]
     cache = tf.DynamicCache(config=model.config)
-    runner = choice.on_modules(model, KVStore(compat.cache_windows(cache), 1))
+    runner = choice.on_modules(model, store_of(compat.cache_windows(cache), 1))
     runner.run(Feed(runner.store.rows, ids[:, :17], real := np.ones((1, 17), bool)))
-    runner.store.to_cache(cache, real)
+    runner.store.to_cache(cache, runner.store.rows, real)
     torch.testing.assert_close(model(ids[:, 17:], **{CACHE: cache}).logits, model(ids).logits[:, 17:], **CLOSE)

@@ -12,7 +12,7 @@ def test_the_race_is_how_torch_samples(shape):
         ours, theirs = (torch.Generator().manual_seed(seed) for _ in range(2))
         probs = torch.randn(shape, generator=torch.Generator().manual_seed(seed + 99)).softmax(-1)
         expected = torch.multinomial(probs, 1, generator=theirs)[:, 0]
-        assert torch.equal(race(probs, Randomness(ours).exponential(probs)), expected)
+        assert torch.equal(race(probs, Randomness(ours).exponential(probs.shape, probs.device)), expected)
         assert torch.equal(ours.get_state(), theirs.get_state())
 
 
@@ -21,9 +21,9 @@ def test_unused_noise_is_given_back_unless_that_would_replay_another_draw(someon
     generator, like = torch.Generator().manual_seed(0), torch.empty(2, 5)
     noise = SharedNoise(Randomness(generator))
     noise.advance(10)
-    noise.at(10, like)
+    noise.at(10, like.shape, like.device)
     expected = generator.get_state()
-    noise.at(13, like)
+    noise.at(13, like.shape, like.device)
     if someone_else_draws:
         torch.rand(1, generator=generator)
         expected = generator.get_state()

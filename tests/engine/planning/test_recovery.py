@@ -3,17 +3,13 @@
 from dataclasses import dataclass, replace
 
 import pytest
-import torch
-from hf_specsample.drafters.rows import Rows
 
-import hf_specsample
-from hf_specsample.drafters.guarded import Guarded
-from hf_specsample.engine.planning.clock import Clock
 from hf_specsample.engine.planning.experience import Experience
-from hf_specsample.engine.planning.tuned import LONGEST, TunedPlanner
+from hf_specsample.engine.planning.tuned import LONGEST
+from hf_specsample.engine.rows import Ending
 
 from ...clocks import Time
-from .test_tuned import RIGHT, Scripted, play_round, scored
+from .test_tuned import Game, Scripted
 
 DRAFT_SIZE = 0.08  # of the target's
 PROMPT_TOKEN = 0.07  # plain passes
@@ -44,13 +40,13 @@ class Reading(Scripted):
         super().__init__("model", lambda _: (0.5, world.acceptance), time, world.step, seed=seed)
         self.world, self.read = world, 0
 
-    def backlog(self, rows):
-        return DRAFT_SIZE * max(rows.length - self.read, 0)
+    def backlog(self, texts):
+        return DRAFT_SIZE * max(len(texts[0].tokens) - self.read, 0)
 
-    def propose(self, rows, draft):
-        self.time.spend(self.backlog(rows) * self.world.reading)
-        super().propose(rows, draft)
-        self.read = draft.ids.shape[1]
+    def propose(self, draft):
+        self.time.spend(self.backlog(draft.texts) * self.world.reading)
+        super().propose(draft)
+        self.read = draft.starts[0] + draft.length
 
 
 def speed(world, experience, calls):
@@ -60,16 +56,11 @@ def speed(world, experience, calls):
         drafters = [Reading(world, time, seed=call)]
         if world.copy_chance is not None:
             drafters.append(Scripted("lookup", lambda _: (0.6, world.copy_chance), time, seed=calls + call))
-        stats = hf_specsample.SpeculativeStats()
-        rows = Rows(torch.full((1, world.prompt), RIGHT), stats, max_length=world.prompt + world.tokens)
-        guarded = [Guarded(drafter, pytest.fail) for drafter in drafters]
-        options = dict(experience=experience, may_discard=True, rows_run_ahead=True)
-        planner = TunedPlanner(guarded, Clock(torch.device("cpu"), time), stats, **options)
-        time.spend(1 + PROMPT_TOKEN * world.prompt)
-        planner.observe(rows, scored(0, world.prompt))
+        ending = Ending(max_length=world.prompt + 1 + world.tokens)  # the first token comes with the prompt
+        game = Game(drafters, time, experience, (), world.prompt, 1 + PROMPT_TOKEN * world.prompt, ending)
         began = time()
-        while rows.length < rows.max_length:
-            play_round(planner, rows, time, world.scoring, min(LONGEST, rows.max_length - rows.length - 1))
+        while left := ending.max_length - len(game.text.tokens):
+            game.play_round(world.scoring, min(LONGEST, left - 1))
         seconds += time() - began
     return calls * world.tokens / seconds
 

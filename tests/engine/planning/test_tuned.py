@@ -6,15 +6,18 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from hf_specsample.drafters.rows import Rows
 
 import hf_specsample
 from hf_specsample.drafters.base import Drafter
+from hf_specsample.drafters.draft import Draft
 from hf_specsample.drafters.guarded import Guarded
 from hf_specsample.engine.planning.clock import Clock
 from hf_specsample.engine.planning.experience import Experience
-from hf_specsample.engine.planning.planner import bucket_lengths
+from hf_specsample.engine.planning.planner import Pricing, bucket_lengths
 from hf_specsample.engine.planning.tuned import LONGEST, TunedPlanner
+from hf_specsample.engine.rows import Ending, Rows
+from hf_specsample.runners.base import Scored
+from hf_specsample.runners.texts import no_tokens
 
 from ... import toys
 from ...clocks import Time, priced
@@ -35,8 +38,7 @@ class Scripted(Drafter):
             np.random.default_rng(seed),
         )
 
-    def propose(self, rows, draft):
-        draft.author = self.name
+    def propose(self, draft):
         if self.chance is None:
             return self.time.spend(self.step)
         if self.is_free or self.at_once:
@@ -51,31 +53,39 @@ class Scripted(Drafter):
         draft.add(torch.from_numpy(tokens)[None], torch.from_numpy(confidence)[None])
 
 
-def scored(start, end):
-    return SimpleNamespace(start=start, end=end)
+class Game:
+    """A planner and one row, after the pass over its prompt. The target always writes `RIGHT`."""
 
+    def __init__(self, drafters, time, experience, buckets=(), prompt=2, reading=0.0, ending=Ending()):  # noqa: B008
+        stats, guarded = hf_specsample.SpeculativeStats(), [Guarded(one, pytest.fail) for one in drafters]
+        clock, self.time = Clock(torch.device("cpu"), time), time
+        self.planner = TunedPlanner(guarded, clock, stats, buckets, experience=experience or Experience())
+        self.rows = Rows([[RIGHT] * prompt], None, stats, ending=ending, noise=None)
+        (self.text,) = self.rows.replies
+        self.planner.begin()
+        self.score(self.empty(0), prompt, reading)
 
-def play_round(planner, rows, time, scoring, room=LONGEST):
-    """The target always writes `RIGHT`."""
-    draft = planner.draft(rows, room)
-    time.spend(scoring(draft.length + 1))
-    (drafted,) = draft.tokens.tolist()
-    rows.count_round(draft)
-    rows.decide(0, [RIGHT] * ([*drafted, WRONG].index(WRONG) + 1), drafted, 0)
-    while rows.has_column():
-        rows.commit()
-    planner.observe(rows, scored(draft.start - 1, draft.ids.shape[1]))
-    return draft
+    @property
+    def new_tokens(self):
+        return len(self.text.tokens) - self.text.prompt
 
+    def empty(self, room):
+        starts, tokens = np.array([len(self.text.tokens)]), no_tokens(1, torch.device("cpu"))
+        return Draft([self.text], starts, tokens, vocab=3, wanted=np.ones((1, room), bool), planned=room)
 
-def started(drafters, time, experience, buckets=()):
-    """A planner and its rows, after the pass over a prompt."""
-    stats = hf_specsample.SpeculativeStats()
-    rows, guarded = Rows(torch.tensor([[RIGHT, RIGHT]]), stats), [Guarded(one, pytest.fail) for one in drafters]
-    options = dict(experience=experience or Experience(), may_discard=True, rows_run_ahead=True)
-    planner = TunedPlanner(guarded, Clock(torch.device("cpu"), time), stats, buckets, **options)
-    planner.observe(rows, scored(0, 1))
-    return planner, rows
+    def draft(self, room=LONGEST):
+        return self.planner.draft(self.empty, room, Pricing())
+
+    def score(self, draft, size, seconds):
+        self.time.spend(seconds)
+        self.text.tokens.extend([RIGHT] * ([*draft.tokens[0].tolist(), WRONG].index(WRONG) + 1))
+        self.text.settled = len(self.text.tokens) - 1
+        self.planner.observe(draft, Scored(None, size=size))
+
+    def play_round(self, scoring, room=LONGEST):
+        draft = self.draft(room)
+        self.score(draft, draft.length + 1, scoring(draft.length + 1))
+        return draft
 
 
 def optimum(acceptance, step, scoring):
@@ -88,11 +98,11 @@ def simulate(chance, step, scoring, *, experience=None, rounds=1500, copy_chance
     time, reports = Time(jitter=0.05), []
     drafters = [Scripted("model", chance, time, step, at_once)]
     drafters += [] if copy_chance is None else [Scripted("lookup", lambda _: (0.6, copy_chance), time)]
-    planner, rows = started(drafters, time, experience, buckets)
+    game = Game(drafters, time, experience, buckets)
     for _ in range(rounds):
-        draft = play_round(planner, rows, time, scoring)
-        reports.append(SimpleNamespace(source=getattr(draft, "author", None), length=draft.length))
-    return (rows.length - 2) / time(), reports
+        draft = game.play_round(scoring)
+        reports.append(SimpleNamespace(source=draft.drafter, length=draft.length))
+    return (game.new_tokens - 1) / time(), reports
 
 
 def flat(width):
@@ -197,8 +207,8 @@ def test_a_copy_is_tried_in_part_while_a_wide_pass_may_be_wasted(first_confidenc
         experience.scoring.observe(width, scoring(width))
     experience.acceptance["lookup"].observe(np.full(500, 0.99), np.full(500, True))
     time, confidence = Time(), iter([first_confidence] + [0.99] * (LONGEST - 1))
-    planner, rows = started([Scripted("lookup", lambda _: (next(confidence), 1), time)], time, experience)
-    assert planner.draft(rows, LONGEST).length in ([LONGEST] if whole else range(8))
+    game = Game([Scripted("lookup", lambda _: (next(confidence), 1), time)], time, experience)
+    assert game.draft().length in ([LONGEST] if whole else range(8))
 
 
 @pytest.mark.parametrize(
