@@ -38,7 +38,7 @@ class Memory:
     drafted_by: MutableSet[nn.Module] = field(default_factory=weakref.WeakSet)
     no_room: str | None = None  # why the plan that placed it has no room for a 4-bit copy
     graphs: Any = None  # the pool of its stores and graphs
-    prefixes: tuple[Any, Any] | None = None  # its state, and the prefix cache that holds for that
+    prefixes: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # by its role: its state, and the cache for that
 
 
 _memories: MutableMapping[nn.Module, Memory] = weakref.WeakKeyDictionary()

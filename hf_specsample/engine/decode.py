@@ -61,8 +61,13 @@ def decode(
     return output.result(rows, cache)
 
 
-def run_call(request: Request, call: Prepared, outputs: dict[Rows, Output], device: torch.device) -> Any:
-    """Decode the batch that `call` is for, whose rows are those of `outputs`. Returns its cache."""
+def run_call(
+    request: Request, call: Prepared, outputs: dict[Rows, Output], device: torch.device, *, isolates: bool = False
+) -> Any:
+    """Decode the batch that `call` is for, whose rows are those of `outputs`. Returns its cache.
+
+    With `isolates`, a request fails alone, and nothing is raised for it.
+    """
     replies = [reply for rows in outputs for reply in rows.replies]
     sampler, output = replies[0].rows.sampler, outputs[replies[0].rows]
     request.stats.verification = sampler.rule
@@ -72,10 +77,8 @@ def run_call(request: Request, call: Prepared, outputs: dict[Rows, Output], devi
     target: CallTarget = CallTarget(call, replies, device, request.config, drafting.taps, request.stats, **options)
     is_compiled = compat.runs_compiled(*call)
     planner = drafting.planner(sampler, device, is_compiled=is_compiled)
-    is_many = len(outputs) > 1
-    rounds = Rounds(
-        target, drafting.drafters, planner, request.stats, in_step=output.records or is_many, isolates=is_many
-    )
+    in_step = output.records or len(outputs) > 1
+    rounds = Rounds(target, drafting.drafters, planner, request.stats, in_step=in_step, isolates=isolates)
     for rows in outputs:
         rounds.add(rows)
     avoids_cudnn = device.type == "cuda" and not is_compiled  # compiled passes have few shapes

@@ -115,7 +115,7 @@ def _model_drafter(request: Request, call: Prepared, height: int, target: Callab
     conversation = conversation_of(call, owner, request.early_exit)
     on_eager = functools.cache(functools.partial(advice.on_eager, call.model, owner))
     if request.config.prefix_cache and request.draft is not None:
-        prefixes: PrefixCache | None = prefixes_of(owner, *[call.model] if kind else [])
+        prefixes: PrefixCache | None = prefixes_of(owner, *[call.model] if kind else [], role="draft")
     else:
         prefixes = (
             None if conversation is None else conversation.setdefault("prefixes", PrefixCache(most_entries=height))

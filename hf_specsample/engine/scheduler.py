@@ -60,7 +60,7 @@ class Scheduler:
         self._device = compat.input_device(model)
         self._samplers: MutableMapping[Hashable, Sampler] = weakref.WeakValueDictionary()
         self._outputs: dict[Rows, Output] = {}
-        self._drafting = drafting = Drafting(request, call, height, lambda: self._target.reader)
+        self._drafting = drafting = Drafting(request, call, height, lambda: reader)
         inputs = call.kwargs, np.ones((1, len(job.ids)), bool)
         choice = choose_for_a_target(call, SelfCheck(call), lambda: inputs, options, drafting.taps, length, {})
         if choice.back_end is None or any(drafter.needs_lock_step() for drafter in drafting.drafters):
@@ -68,8 +68,8 @@ class Scheduler:
         self._passed_over = choice.passed_over
         runner = choice.back_end.open(model, KVStore(compat.cache_windows(compat.cache_in(call.kwargs)), height))
         recent = None if options.prefix_cache is False else new_prefixes(model, most_entries=_RECENT_PROMPTS)
-        reader = Reader(runner, prefixes_of(model) if options.prefix_cache else recent)
-        self._target: Target = Target(
+        reader: Reader = Reader(runner, prefixes_of(model) if options.prefix_cache else recent)
+        self._target = Target(
             model, reader, drafting.taps, stats, longest=drafting.longest, meets_users_code=watches
         )
         self._planner = drafting.planner(self._sampler(job), self._device)
@@ -138,7 +138,7 @@ def run_padded(request: Request, call: Prepared, jobs: Sequence[Job], padded: to
             request, job._replace(ids=ids), _sampler_of(request, job), padded.device, len(ids) - len(job.ids)
         )
         outputs[rows] = _output_of(job, call, padded.device)
-    run_call(request, call, outputs, padded.device)
+    run_call(request, call, outputs, padded.device, isolates=True)
     for rows in outputs:
         _count(request, rows)
     return list(outputs)

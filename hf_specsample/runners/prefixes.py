@@ -11,6 +11,7 @@ from ..memory import lock, memory_of
 from . import compat
 from .changes import fingerprint, mark
 from .devices import free_bytes
+from .obstacles import in_hooks
 from .texts import shared_length
 
 MOST_BYTES = 2 << 30  # for each model
@@ -55,14 +56,19 @@ def new_prefixes(model: nn.Module, **limits: int) -> PrefixCache:
     return PrefixCache(most_bytes=most_bytes, **limits)
 
 
-def prefixes_of(model: nn.Module, *others: nn.Module) -> PrefixCache:
-    """The one that lasts between calls. It is emptied when weights, adapters or code change, also in `others`."""
-    device = compat.input_device(model)
-    state = [torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)]
-    state += [(fingerprint(part), *map(mark, part.parameters())) for part in (model, *others)]  # type: ignore[misc]
-    memory = memory_of(model)
+def prefixes_of(model: nn.Module, *others: nn.Module, role: str = "target") -> PrefixCache:
+    """The one that lasts between calls. It is emptied when weights, adapters or code change, also in `others`.
+
+    A model has one for each `role`, as a draft's keys may be those of a rounded copy.
+    """
+    parts, device = (model, *others), compat.input_device(model)
+    if any(map(in_hooks, parts)):  # even a trusted one may act otherwise in the next call
+        return new_prefixes(model)
+    state: list[Any] = [torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)]
+    state += [(fingerprint(part), *map(mark, (*part.parameters(), *part.buffers()))) for part in parts]
+    kept = memory_of(model).prefixes
     with lock():
-        if memory.prefixes is None or memory.prefixes[0] != state:
-            memory.prefixes = None  # so that it counts as free
-            memory.prefixes = state, new_prefixes(model)
-        return memory.prefixes[1]
+        if role not in kept or kept[role][0] != state:
+            kept.pop(role, None)  # so that it counts as free
+            kept[role] = state, new_prefixes(model)
+        return kept[role][1]

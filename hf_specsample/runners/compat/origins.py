@@ -68,7 +68,7 @@ def is_upstream(code: Any, end: Any = None) -> bool:
 
 def is_utility(function: Any) -> bool:
     """Whether it is one of those that a model's source imports from elsewhere, such as `dataclass`."""
-    return _home(function) in _UTILITIES and is_upstream(getattr(function, "__wrapped__", None))
+    return _home(inspect.unwrap(function)) in _UTILITIES and _home(function) in _UTILITIES | _UPSTREAM
 
 
 def _home(code: Any) -> str:
