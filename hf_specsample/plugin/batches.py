@@ -25,11 +25,11 @@ from .arguments import take_request
 from .call import Call, take_stop_strings
 from .dispatch import inside_generate
 from .entry import attached_to, require_generate
-from .jobs import BadPrompt, rows_that_fit, with_job
+from .jobs import BadPrompt, ignores_padding, rows_that_fit, with_job
 
 Outcome = tuple[int, list[int] | Exception]  # a prompt's place, and its reply or why it has none
 
-_NOT_FOR_BATCHES = ("streamer", "input_ids", "attention_mask", "inputs_embeds", *compat.CACHE_NAMES)
+_NOT_FOR_BATCHES = ("streamer", "input_ids", "attention_mask", "inputs_embeds", "adapter_names", *compat.CACHE_NAMES)
 _RECORDS = ("return_dict_in_generate", "output_scores", "output_logits", "output_hidden_states", "output_attentions")
 _USERS_CODE = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
 
@@ -70,10 +70,12 @@ class Answers:
     """The settings of one run over many prompts. Raises for bad ones, before any work is done."""
 
     def __init__(self, model: Any, max_batch_size: int | None, kwargs: dict[str, Any]) -> None:
-        self._stock = require_generate(model)
+        self._wrapper, self._stock = model, require_generate(model)
         call = Call(model, self._stock, (), kwargs)
         _require_fit(call, max_batch_size)
         self.model, self.copies = call.base, call.take("num_return_sequences") or 1
+        if "num_return_sequences" in call.kwargs:  # it overrides the model's own, and must be a number
+            call.kwargs["num_return_sequences"] = 1
         for name in _RECORDS:
             call.take(name)
         self._request = request = take_request(call, attached_to(model) or {})
@@ -105,10 +107,10 @@ class Answers:
         def scheduler(job: Job, call: Prepared) -> Scheduler:
             return Scheduler(request, job, call, height, length, watches=self._has_users_code)
 
-        try:
-            with self._working():
-                opened = with_job(self._stock, self.model, longest.ids, 0, scheduler, **self._kwargs)
-        except NeedsLockStep:
+        opened = None
+        with contextlib.suppress(NeedsLockStep), self._working():
+            opened = with_job(self._stock, self.model, longest.ids, 0, scheduler, **self._kwargs)
+        if opened is None:
             yield from self._in_padded_batches(waiting, prompts, height)
         else:
             yield from self._scheduled(opened, deque(sorted(waiting)), prompts)
@@ -132,14 +134,22 @@ class Answers:
     def _in_padded_batches(self, waiting: deque[int], prompts: Mapping[int, Any], height: int) -> Iterator[Outcome]:
         """`waiting` is sorted by length, so that there is little padding."""
         context = min([compat.context_size(self.model) or np.inf, *compat.rope_switches(self.model)])
+        if not ignores_padding(self._wrapper, trust_hooks=self._request.config.trust_hooks):
+            height = 1
+
+        def fits(job: Job, beside: Job) -> bool:
+            """Near its context, a model would treat a row by how long its neighbours are."""
+            return job.config.max_length + len(beside.ids) - len(job.ids) < context
+
         while waiting:
             jobs: dict[int, Job] = {}
-            # Near its context, a model would treat a row by how long its neighbours are.
-            while waiting and len(jobs) < height and all(job.config.max_length < context for job in jobs.values()):
-                if isinstance(job := self._job(place := waiting.popleft(), prompts), Exception):
-                    yield place, job
+            while waiting and len(jobs) < height:
+                if isinstance(job := self._job(waiting[0], prompts), Exception):
+                    yield waiting.popleft(), job
+                elif not jobs or fits(job, next(iter(jobs.values()))):
+                    jobs[waiting.popleft()] = job
                 else:
-                    jobs[place] = job
+                    break
             yield from zip(jobs, map(_reply, self._padded(list(jobs.values()))) if jobs else (), strict=True)
 
     def _padded(self, jobs: list[Job]) -> list[Rows]:
@@ -150,8 +160,11 @@ class Answers:
         def decode(call: Prepared, ids: torch.Tensor, *_: Any) -> list[Rows]:
             return run_padded(self._request, call, jobs, ids)
 
+        # Under a `max_length`, the shortest prompt has the most to add, and a static cache must have room for that.
+        length = jobs[-1].config.max_length + width - len(jobs[-1].ids)
+        kwargs = self._kwargs | ({"max_length": length} if length > jobs[0].config.max_length else {})
         with self._working():
-            return inside_generate(self._stock, decode, input_ids=ids, attention_mask=mask, **self._kwargs)
+            return inside_generate(self._stock, decode, input_ids=ids, attention_mask=mask, **kwargs)
 
     def _job(self, place: int, prompts: Mapping[int, Sequence[int]]) -> Job | Exception:
         seed = int(np.random.SeedSequence([self._seed or 0, place]).generate_state(1, np.uint64)[0])

@@ -8,9 +8,10 @@ import transformers as tf
 
 from ..engine.request import Request
 from ..engine.scheduler import Job
-from ..runners import compat
+from ..runners import compat, obstacles
 from ..runners.base import Prepared
 from ..runners.devices import free_bytes
+from .call import Call
 from .dispatch import inside_generate
 
 _MOST_ROWS = {True: 16, False: 128}  # on a CPU, whose passes are bound by arithmetic from there on, and elsewhere
@@ -39,9 +40,9 @@ def with_job(
         raise BadPrompt(f"the prompt has {len(ids):,} tokens, and the model's context is {context:,}")
     if not 0 <= min(ids) <= max(ids) < vocab:
         raise BadPrompt(f"the prompt has a token id outside the model's {vocab:,}")
-
-    if len(ids) >= (kwargs.get("max_length") or len(ids) + 1) and not kwargs.get("max_new_tokens"):
-        raise BadPrompt(f"the prompt has {len(ids):,} tokens, and max_length is {kwargs['max_length']:,}")
+    setting = Call(model, stock, (), kwargs).setting
+    if len(ids) >= (setting("max_length") or len(ids) + 1) and setting("max_new_tokens") is None:
+        raise BadPrompt(f"the prompt has {len(ids):,} tokens, and max_length is {setting('max_length'):,}")
 
     def take(call: Prepared, ids: Any, processors: Any, criteria: Any) -> Any:
         limit = [tf.MaxLengthCriteria(context)] if context and context < call.config.max_length else []
@@ -51,6 +52,14 @@ def with_job(
 
     prompt = torch.tensor([ids], device=compat.input_device(model))
     return inside_generate(stock, take, input_ids=prompt, attention_mask=torch.ones_like(prompt), **kwargs)
+
+
+def ignores_padding(model: Any, *, trust_hooks: bool) -> bool:
+    """Whether a prompt has the same reply in a padded batch. `model` may be in one of PEFT's wrappers."""
+    base = compat.base_model(model)
+    if compat.learns_prompts(model) or (not trust_hooks and obstacles.in_hooks(base)):
+        return False
+    return compat.accepts(base, "position_ids") or base.config.model_type in compat.NEED_NO_POSITIONS
 
 
 def rows_that_fit(request: Request, length: int) -> int:

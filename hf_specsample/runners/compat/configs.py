@@ -11,6 +11,8 @@ from .adapters import base_model
 
 # Models whose wide passes go wrong in ways that a short self-check cannot see.
 PLACE_WINDOW_BY_PASS = {"gpt_neo"}
+# Models that take no positions, and whose mask alone hides padding on the left.
+NEED_NO_POSITIONS = {"bloom", "mpt", "mamba", "mamba2", "falcon_mamba"}
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_len", "n_positions")
 
