@@ -85,7 +85,7 @@ def test_the_draft_reads_only_what_is_new_in_each_turn(kind, runner, sizes):
             ids = speculative(target, draft, input_ids=ids, attention_mask=torch.ones_like(ids), **{CACHE: cache})
             ids = torch.cat([ids, toys.prompts(3)["input_ids"]], 1)
             assert hf_specsample.last_stats(target).acceptance_rate == 1
-    assert [width for width in widths if width >= 10] == [40]
+    assert [width for width in widths if width >= 10] == [40 if runner == "stock" else 41]  # with the first token
     assert memory_of(draft).conversations
     del cache
     gc.collect()

@@ -142,7 +142,8 @@ def test_obstacles_to_a_store_that_need_no_whole_call():
     assert obstacles.to_a_store(call_of(model), NO_TAPS, 20) is None
     foreign = call_of(model, **{CACHE: tf.DynamicCache(config=mistral().config)})
     assert "other sliding windows" in obstacles.to_a_store(foreign, NO_TAPS, 20)
-    assert "the head reads" in obstacles.to_a_store(call_of(model), Taps((1,), dict(return_shared_kv_states=True)), 20)
+    assert obstacles.to_a_store(call_of(model), Taps((1,), dict(return_shared_kv_states=True)), 20) is None
+    assert "arguments of its own" in obstacles.to_a_store(call_of(model), Taps((1,), dict(unknown=True)), 20)
     model.model.layers[0].compile(backend="eager")
     assert "sharded or compiled" in obstacles.to_a_store(call_of(model), NO_TAPS, 20)
 
