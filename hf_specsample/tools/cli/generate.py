@@ -1,4 +1,4 @@
-"""`hf-specsample generate`: stream one reply, and optionally race it against plain `generate`."""
+"""`hf-specsample generate`: stream one reply, and optionally race it against plain `generate`; or answer a file."""
 
 import argparse
 import os
@@ -15,7 +15,7 @@ from ..bench.modes import Mode
 from ..bench.timing import ONE_ANSWER, Run, take_turns, time_call
 from ..bench.workload import padded
 from ..text.escaping import one_line
-from . import comparison, loading, options
+from . import comparison, loading, options, prompt_file
 from .streaming import Printer, legend
 
 _WARM_UP_PROMPT = 4
@@ -23,7 +23,7 @@ _WARM_UP_TOKENS = 12
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt", help="the user's message; - reads it from standard input")
+    parser.add_argument("prompt", nargs="?", help="the user's message; - reads it from standard input")
     parser.add_argument("--system", metavar="TEXT", help="a system message to put before it")
     options.add_template_argument(parser)
     parser.add_argument("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
@@ -33,12 +33,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--color", choices=("auto", "always", "never"), default="auto", help="colour tokens by their origin"
     )
+    prompt_file.add_arguments(parser)
     loading.add_model_arguments(parser)
     options.add_sampling_arguments(parser)
     options.add_speculative_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.raw and (args.system is not None or args.chat_template_kwargs):
+        raise ValueError("--raw uses no chat template, so it takes neither --system nor --chat-template-kwargs")
+    prompt_file.check_flags(args)
+    if args.prompts is not None:
+        prompt_file.run(args)
+        return
     example = _example(args)
     target, drafts, tokenizer = loading.load(args)
     model = compat.base_model(target)
@@ -91,8 +98,6 @@ def _example(args: argparse.Namespace) -> Example:
     prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
     if not prompt:
         raise ValueError("the prompt is empty")
-    if args.raw and (args.system is not None or args.chat_template_kwargs):
-        raise ValueError("--raw uses no chat template, so it takes neither --system nor --chat-template-kwargs")
     system = [] if args.system is None else [{"role": "system", "content": args.system}]
     return Example([*system, {"role": "user", "content": prompt}], origin="the prompt")
 

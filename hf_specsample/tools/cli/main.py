@@ -15,7 +15,7 @@ from .terminal import TRACEBACK, shorten_warnings
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`.
 COMMANDS = {
-    "generate": "Stream a reply, and print how speculation went.",
+    "generate": "Stream a reply or answer a file of prompts, and print how speculation went.",
     "serve": "Run an OpenAI-compatible server that speculates.",
     "bench": "Measure drafts against plain and assisted generation.",
     "distill": "Train a draft to agree with a target.",

@@ -61,7 +61,7 @@ def test_one_text_is_found_with_the_kernels_and_its_absence_is_too(wide_pair, ca
 
 
 def test_the_costs_of_the_parts(wide_pair, capsys, monkeypatch):
-    monkeypatch.setattr("hf_specsample.drafters.opening.SMALLEST", 0)
+    monkeypatch.setattr("hf_specsample.drafters.draft_model.SMALLEST", 0)
     for name, value in dict(WIDTHS=(1, 5), CONTEXTS=(10, 20), REPEATS=1).items():
         monkeypatch.setattr(costs, name, value)
     costs.main(["start", "passes", "context", "memory", *wide_pair])

@@ -184,6 +184,19 @@ def test_a_batch_from_a_file_runs_without_stock_assisted(bench, tmp_path):
     assert "stock assisted generation refuses batches" in text
 
 
+def test_a_draft_is_judged_on_batches_by_every_rows_tokens_up_to_its_end(bench, tmp_path):
+    toys.causal_lm(eos_token_id=list(range(0, toys.VOCAB, 9))).save_pretrained(tmp_path / "ending")
+    toys.tokenizer().save_pretrained(tmp_path / "ending")
+    (tmp_path / "mine.txt").write_text("One prompt.\nA rather longer one.\nWhy?\nAnd 4 more")
+    flags = ["--prompts", tmp_path / "mine.txt", "--batch-size", 4, "--limit", 4, "--max-new-tokens", 24]
+    _, report, _ = bench("--target", tmp_path / "ending", "--draft", "draft", *flags)
+    (decoded,) = {run["decode_tokens"] for run in report["runs"]}
+    assert report["drafts"][0]["speculation_gain"]
+    for stats in (hf_specsample.SpeculativeStats(**run["stats"]) for run in report["runs"] if run["stats"]):
+        assert stats.new_tokens < decoded + 4 < 4 * stats.new_tokens
+        assert str(stats).startswith(f"{decoded + 4} tokens in")
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
