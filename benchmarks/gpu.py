@@ -1,4 +1,4 @@
-"""Time per round on a GPU, against plain, compiled plain and stock assisted generation. Downloads nothing.
+"""Time per round on a GPU, against plain and assisted `generate`, eager and compiled. Downloads nothing.
 
 The weights are random, in the shapes of Llama 3.1 8B and Llama 3.2 1B (about 20 GB in 16-bit), or of the demo's
 SmolLM2 pair. Acceptance is scripted: the times per round carry over to real models, and the speed-ups only to a pair
@@ -19,11 +19,13 @@ import transformers as tf
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import hf_specsample
 from hf_specsample.runners.cuda import capture
 from hf_specsample.tools.bench import files
-from hf_specsample.tools.bench.modes import Mode, plan, tuned
+from hf_specsample.tools.bench.modes import OFF, PLAIN, Mode, plan, tuned
 from hf_specsample.tools.bench.report import build_report
 from hf_specsample.tools.bench.runner import Benchmark
+from hf_specsample.tools.bench.timing import time_call
 from hf_specsample.tools.bench.workload import Batch
 from hf_specsample.tools.cli import values
 from hf_specsample.tools.text.tables import aligned
@@ -38,14 +40,14 @@ SHAPES = {
 TINY = shape(96, 128, 2, 2, 1, 500), shape(64, 96, 1, 4, 2, 500)
 STATIC = {"cache_implementation": "static"}  # on a GPU, `generate` then compiles its steps
 HEAD_VOCAB = 32000  # as in the published heads for Llama 3
-WAYS = ("eager", "graphed", "head", "compiled-plain", "compiled")
+WAYS = ("compiled-plain", "undrafted", "head", "draft", "compiled-assisted", "eager")
 # Our rounds do without cuDNN's attention. The baselines would spend minutes on its plans for each new shape.
 _NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
 class Switched(Mode):
-    """A mode with the graphed draft switched on or off."""
+    """A mode with graphs switched on or off."""
 
     graphs: bool = False
 
@@ -64,6 +66,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     settings = dict(max_new_tokens=args.tokens, do_sample=False)
     benchmark = Benchmark(target, _modes(target, draft, args), [batch], settings)
     with taped() if args.tiny else sdpa_kernel(_NOT_CUDNN), warnings.catch_warnings(record=True) as caught:
+        first_calls = _first_calls(target, benchmark.results.modes, settings | batch.inputs)
         results = benchmark.run(args.repeats, warm_up_tokens=None)
     results.notes += [str(warning.message) for warning in caught if "hf_specsample" in str(warning.message)]
 
@@ -77,6 +80,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     setup = {name: value for name, value in vars(args).items() if name != "json"}
     report = build_report(results, setup | dict(device=device, dtype=str(dtype), shapes=shapes, acceptance="scripted"))
     del report["drafts"], report["winner"]  # a scripted draft earns no verdict
+    report["first_call_extra_seconds"] = first_calls
+    report["notes"] += [f"{name}: the first call took {extra:.1f} s more" for name, extra in first_calls.items()]
     print(_table(report["modes"]), "", *report["notes"], *report["environment"]["gpus"][:1], sep="\n")
     if args.json:
         files.save_json(args.json, report)
@@ -94,7 +99,6 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--batch-size", type=values.positive_int, default=1)
     parser.add_argument("--repeats", type=values.positive_int, default=3)
     parser.add_argument("--dtype", choices=("bfloat16", "float16"), default="bfloat16")
-    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--json", type=Path, metavar="FILE")
     args = parser.parse_args(argv)
     if not args.tiny and not torch.cuda.is_available():
@@ -108,29 +112,39 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _modes(target: Any, draft: Any, args: argparse.Namespace) -> list[Mode]:
-    def ours(name: str, model: Any, *, graphs: bool = False, **settings: Any) -> list[Mode]:
-        modes = plan([tuned(name, {"assistant_model": model} | settings)], ("auto",), args.lengths, do_sample=False)
+    def ours(name: str, model: Any, *, graphs: bool = True) -> list[Mode]:
+        modes = plan([tuned(name, {"assistant_model": model})], ("auto",), args.lengths, do_sample=False)
         return [Switched(**vars(mode), graphs=graphs) for mode in modes if mode.draft]
 
-    ways = {way for way in args.ways if args.compile or not way.startswith("compiled")}
-    modes = plan([], ("plain",), (), do_sample=False)
-    if "eager" in ways:
-        modes += [Mode("assisted", "eager", arguments={"assistant_model": draft}), *ours("eager", draft)]
-    if "graphed" in ways:
-        modes += ours("graphed", draft, graphs=True)
-    if "head" in ways:
-        head = scripted_head(target, args.agreement, min(HEAD_VOCAB, target.config.vocab_size))
-        modes += [*ours("eager head", head), *ours("graphed head", head, graphs=True)]
-    if "compiled-plain" in ways:
+    modes = [PLAIN]
+    if "compiled-plain" in args.ways:
         modes.append(Mode("compiled plain", arguments=STATIC))
-    if "compiled" in ways:
-        modes += ours("compiled", draft, graphs=True, **STATIC)
+    if "undrafted" in args.ways:
+        modes.append(Switched(**vars(OFF), graphs=True))
+    if "head" in args.ways:
+        modes += ours("head", scripted_head(target, args.agreement, min(HEAD_VOCAB, target.config.vocab_size)))
+    if "draft" in args.ways:
+        modes += ours("draft", draft)
+    if "compiled-assisted" in args.ways:
+        modes.append(Mode("assisted", "compiled", arguments={"assistant_model": draft} | STATIC))
+    if "eager" in args.ways:
+        modes += [Mode("assisted", "eager", arguments={"assistant_model": draft}), *ours("eager", draft, graphs=False)]
     return modes
+
+
+def _first_calls(target: Any, modes: list[Mode], call: dict[str, Any]) -> dict[str, float]:
+    """The seconds that each of our modes takes longer in its first call than in its second, from no graphs."""
+    extra = {}
+    for mode in (mode for mode in modes if isinstance(mode, Switched) and mode.graphs and mode.kind != "fixed"):
+        hf_specsample.disable(target)
+        first, second = (time_call(target, mode, call, 0).seconds for _ in range(2))
+        extra[mode.name] = first - second
+    return extra
 
 
 def _table(modes: list[dict[str, Any]]) -> str:
     baselines = [mode for mode in modes if mode["stock"]]
-    headings = ["mode", "ms/round", "tokens/round", "tokens/s", *(f"x {mode['kind']}" for mode in baselines)]
+    headings = ["mode", "ms/round", "tokens/round", "tokens/s", *(f"x {mode['name']}" for mode in baselines)]
     rows = [
         [
             mode["name"],

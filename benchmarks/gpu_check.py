@@ -1,4 +1,4 @@
-"""Check hf_specsample on a CUDA GPU: its tests, then its speed. It takes under eight minutes and downloads nothing.
+"""Check hf_specsample on a CUDA GPU: its speed and its tests. It takes under ten minutes and downloads nothing.
 
 It needs torch, transformers, accelerate and pytest, and about 24 GB of GPU memory for the 8B shape.
 Each part runs in a process of its own, under a time limit, and the report is written after each.
@@ -23,7 +23,7 @@ from hf_specsample.tools.bench import files
 
 FORMAT_VERSION = 1
 ON_THE_CPU = "GPU_CHECK_TINY"  # tells the tests
-SECONDS = 450  # for all parts together; the imports come on top
+SECONDS = 560  # for all parts together; the imports come on top
 _ROOT = Path(__file__).parents[1]
 _KEPT_OUTPUT = 6000  # characters
 
@@ -35,20 +35,20 @@ class Part(NamedTuple):
 
 
 _TESTS = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-o", "junit_family=xunit1"]
-_TESTS += ["tests/placement/test_gpu.py", "--junit-xml"]
+_TESTS += ["tests/runners/placement/test_gpu.py", "--junit-xml"]
 
 
 def _speed(*arguments: str) -> list[str]:
     return ["-m", "benchmarks.gpu", "--repeats=1", *arguments, "--json"]
 
 
-PARTS = [
+_MAIN_WAYS = ("--ways", "compiled-plain", "undrafted", "head", "draft")
+PARTS = [  # the most important first
+    Part("8b", 200, _speed("--shapes=8b", "--tokens=100", *_MAIN_WAYS)),
     Part("tests", 110, _TESTS),
-    Part("8b", 110, _speed("--shapes=8b", "--tokens=100", "--ways", "graphed", "head")),
-    Part("8b-eager", 90, _speed("--shapes=8b", "--tokens=60", "--ways", "eager")),
-    Part("demo", 100, _speed("--shapes=demo", "--tokens=60", "--ways", "eager", "graphed")),
-    Part("8b-compiled", 200, _speed("--shapes=8b", "--tokens=100", "--ways", "compiled-plain")),
-    Part("demo-compiled", 200, _speed("--shapes=demo", "--tokens=100", "--ways", "compiled-plain")),
+    Part("8b-rows", 200, _speed("--shapes=8b", "--tokens=100", "--batch-size=8", *_MAIN_WAYS)),
+    Part("8b-assisted", 200, _speed("--shapes=8b", "--tokens=60", "--ways", "compiled-assisted", "eager")),
+    Part("demo", 200, _speed("--shapes=demo", "--tokens=100", *_MAIN_WAYS)),
 ]
 TINY = [Part("tests", 600, _TESTS), Part("tiny", 600, _speed("--tiny", "--tokens=32", "--prompt-tokens=8"))]
 

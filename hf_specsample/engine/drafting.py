@@ -23,7 +23,7 @@ from ..notices import survived
 from ..runners import caches, compat
 from ..runners.base import Prepared, Taps
 from ..runners.cuda import capture
-from ..runners.prefixes import PrefixCache, prefixes_of
+from ..runners.prefixes import PrefixCache, new_prefixes, prefixes_of
 from ..runners.ranks import Ranks
 from ..runners.reader import Reader
 from ..runners.views import in_eval_mode
@@ -41,11 +41,16 @@ from .sampler import Sampler, draw
 class Drafting:
     """It is made before the first token, so nothing here reads the prompt or copies weights."""
 
-    def __init__(self, request: Request, call: Prepared, height: int, target: Callable[[], Reader]) -> None:
-        """`height` is the most rows at a time. `target` gives the target's reader, once the rounds have begun."""
+    def __init__(
+        self, request: Request, call: Prepared, height: int, target: Callable[[], Reader], recent: int = 0
+    ) -> None:
+        """`height` is the most rows at a time. `target` gives the target's reader, once the rounds have begun.
+
+        Without a prefix cache, a draft keeps so many `recent` texts after they have ended.
+        """
         self._request, self._call, self._height, self._ranks = request, call, height, Ranks(call.model)
         longest = self._ranks.agree_on(longest_draft(request))
-        made = make_drafters(request, call, height, target) if longest else []
+        made = make_drafters(request, call, height, target, recent) if longest else []
         self.longest = longest if self._ranks.agree_on(bool(made)) else 0
         self.drafters = [Guarded(drafter, request.fall_back) for drafter in made if self._ranks.leads]
         layers = tuple(sorted({tap for drafter in made for tap in drafter.taps}))
@@ -81,10 +86,12 @@ class Drafting:
         request.stats.fallback = self._ranks.agree_on(request.stats.fallback)
 
 
-def make_drafters(request: Request, call: Prepared, height: int, target: Callable[[], Reader]) -> list[Drafter]:
+def make_drafters(
+    request: Request, call: Prepared, height: int, target: Callable[[], Reader], recent: int = 0
+) -> list[Drafter]:
     makers: list[Callable[[], list[Drafter]]] = []
     if request.draft is not None or request.early_exit is not None:
-        makers.append(lambda: _model_drafter(request, call, height, target))
+        makers.append(lambda: _model_drafter(request, call, height, target, recent))
     elif request.config.draft == "self":
         makers.append(lambda: self_drafters(call, target, draw, request.config, request.fall_back))
     if uses_lookup(request.config):
@@ -104,7 +111,9 @@ def longest_draft(request: Request) -> int:
     return LONGEST if request.config.draft_length == "auto" else request.config.draft_length
 
 
-def _model_drafter(request: Request, call: Prepared, height: int, target: Callable[[], Reader]) -> list[Drafter]:
+def _model_drafter(
+    request: Request, call: Prepared, height: int, target: Callable[[], Reader], recent: int
+) -> list[Drafter]:
     owner = call.model if request.draft is None else compat.base_model(request.draft)
     if Ranks(owner).sharded:
         request.fall_back("the draft is sharded over ranks; give each rank a whole one")
@@ -116,10 +125,10 @@ def _model_drafter(request: Request, call: Prepared, height: int, target: Callab
     on_eager = functools.cache(functools.partial(advice.on_eager, call.model, owner))
     if request.config.prefix_cache and request.draft is not None:
         prefixes: PrefixCache | None = prefixes_of(owner, *[call.model] if kind else [], role="draft")
+    elif conversation is not None:
+        prefixes = conversation.setdefault("prefixes", PrefixCache(most_entries=height))
     else:
-        prefixes = (
-            None if conversation is None else conversation.setdefault("prefixes", PrefixCache(most_entries=height))
-        )
+        prefixes = new_prefixes(owner, most_entries=recent) if recent else None
     if kind is not None:
         return [kind(owner, call, draw, HeadOptions(height, kernels, prefixes, on_eager, target))]
     draft = _draft_model(request, call.model)

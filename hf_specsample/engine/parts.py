@@ -45,7 +45,8 @@ class Part:
     @lazy
     def tokens(self) -> Tensor:
         """[rows, length], the drafted ones."""
-        return self.of(self._draft.tokens)[:, : self.length]
+        tokens = self.of(self._draft.tokens)
+        return tokens if self.length == self._draft.length else tokens[:, : self.length]
 
     @property
     def decided(self) -> Tensor | None:

@@ -70,6 +70,8 @@ class Rounds:
         yield from self._settle(draft, scored)
 
     def round(self) -> Iterator[Column]:
+        for reply in self.replies if self._is_in_step else ():  # one whose request is done must still be fed
+            reply.tokens.extend([0] * (self._common_column() - len(reply.tokens)) if reply.rows.done else [])
         self._target.prepare()
         replies, starts = self._next_rows()
         room = min(self._target.room(start) for start in set(starts.tolist()))
@@ -126,7 +128,7 @@ class Rounds:
         """The newest token of a row goes in with the next pass."""
         common = self._common_column() if self._is_in_step else None
         for text, start, length in zip(draft.texts, draft.starts.tolist(), draft.lengths.tolist(), strict=True):
-            known = len(text.tokens) if common is None else common
+            known = min(len(text.tokens), text.end) if common is None else common  # type: ignore[attr-defined]
             text.settled = start if start < text.prompt else min(known - 1, start + length)
         self._target.keep(draft.texts)
 
@@ -135,7 +137,8 @@ class Rounds:
         if self._is_in_step:
             ended = self.replies if all(reply.rows.done for reply in self.replies) else []
         else:
-            ended = [reply for reply in self.replies if reply.has_ended]
+            reading = {reply.rows for reply in self.unread if not reply.rows.done}  # they may copy from a sibling
+            ended = [reply for reply in self.replies if reply.has_ended and reply.rows not in reading]
         self._target.leave(ended[::-1])
         for drafter in self._drafters:
             for reply in ended[::-1]:
@@ -171,10 +174,7 @@ class Rounds:
     def _next_rows(self) -> tuple[list[Reply], np.ndarray]:
         """The rows of this round, and the column at which each one's draft begins."""
         if self._is_in_step:
-            start = self._common_column()
-            for reply in self.replies:  # one of a request that is done must still be fed something
-                reply.tokens.extend([0] * (start - len(reply.tokens)))
-            return self.replies, np.full(len(self.replies), start)
+            return self.replies, np.full(len(self.replies), self._common_column())
         replies = [reply for reply in self.replies if reply not in self.unread and self._may_go_on(reply)]
         replies.sort(key=lambda reply: self._target.reader.rows[reply].index)  # type: ignore[attr-defined]
         return replies, np.array([len(reply.tokens) for reply in replies])

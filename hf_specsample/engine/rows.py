@@ -44,6 +44,7 @@ class Reply(Text):
         self._rows, self.index = weakref.ref(rows), index  # a cycle would keep the model and the noise after the call
         self.waiting: deque[Source] = deque()  # for each decided token
         self.is_finished = False  # by the stopping criteria
+        self.end = sys.maxsize  # the column at which its padding begins
         self.failure: tuple[int, Tensor] | None = None  # a column whose scores are no distribution, and those
 
     @property
@@ -157,6 +158,7 @@ class Rows:
             if is_stopped and not reply.is_finished:
                 reply.is_finished = True
                 if reply.is_padded:
+                    reply.end = self.length
                     reply.forget_ahead()
         self.done = all(reply.is_finished for reply in self.replies)
 

@@ -63,12 +63,13 @@ class Sampler:
 
     def verify(self, part: Part, logits: Tensor, columns: range, spoilt: Tensor | None, graphs: Any = None) -> Verdict:
         """Judge those `columns` of the draft by their `logits`, [rows, n, vocab], with one transfer from the device."""
-        decided, guesses = part.decided, part.tokens[:, columns.start : columns.stop]
+        decided = part.decided
         decided = None if decided is None else decided[:, columns.start : columns.stop + 1]
         chances = []
         if self.shares_noise:
             chances = [part.noise(columns, logits)] if not self.is_stateful else []
         elif self.do_sample:
+            guesses = part.tokens[:, columns.start : columns.stop]
             chances = [_stacked(part.probs(columns.start, columns.stop), guesses, logits)]
             chances += [part.fresh(Randomness.uniform, guesses.shape[1], logits.device)]
             chances += [part.fresh(Randomness.exponential, logits.shape[2], logits.device)]
@@ -106,7 +107,8 @@ class Sampler:
 
     @lazy
     def _warpers(self) -> tuple[Any, Tensor]:
-        return processors.signature_of(self._for_draft), processors.settings_of(self._for_draft)
+        settings = torch.nn.Parameter(processors.settings_of(self._for_draft), requires_grad=False)
+        return processors.signature_of(self._for_draft), settings
 
     def _judge(self, tokens: Tensor, decided: Tensor | None, scores: Tensor, *chances: Tensor) -> tuple[Tensor, ...]:
         """For n columns of `scores`: how many tokens each row decides, those tokens, and where it can decide none.

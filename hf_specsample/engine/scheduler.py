@@ -60,18 +60,17 @@ class Scheduler:
         self._device = compat.input_device(model)
         self._samplers: MutableMapping[Hashable, Sampler] = weakref.WeakValueDictionary()
         self._outputs: dict[Rows, Output] = {}
-        self._drafting = drafting = Drafting(request, call, height, lambda: reader)
+        recent = 0 if options.prefix_cache is False else _RECENT_PROMPTS
+        self._drafting = drafting = Drafting(request, call, height, lambda: reader, recent)
         inputs = call.kwargs, np.ones((1, len(job.ids)), bool)
         choice = choose_for_a_target(call, SelfCheck(call), lambda: inputs, options, drafting.taps, length, {})
         if choice.back_end is None or any(drafter.needs_lock_step() for drafter in drafting.drafters):
             raise NeedsLockStep
         self._passed_over = choice.passed_over
         runner = choice.back_end.open(model, KVStore(compat.cache_windows(compat.cache_in(call.kwargs)), height))
-        recent = None if options.prefix_cache is False else new_prefixes(model, most_entries=_RECENT_PROMPTS)
-        reader: Reader = Reader(runner, prefixes_of(model) if options.prefix_cache else recent)
-        self._target = Target(
-            model, reader, drafting.taps, stats, longest=drafting.longest, meets_users_code=watches
-        )
+        prefixes = new_prefixes(model, most_entries=recent) if recent else None
+        reader: Reader = Reader(runner, prefixes_of(model) if options.prefix_cache else prefixes)
+        self._target = Target(model, reader, drafting.taps, stats, longest=drafting.longest, meets_users_code=watches)
         self._planner = drafting.planner(self._sampler(job), self._device)
         self._rounds = Rounds(self._target, drafting.drafters, self._planner, stats, isolates=True)
 

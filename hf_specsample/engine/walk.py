@@ -51,9 +51,8 @@ def walk(
             raise Spoilt
     logits = part.of(scored.logits).to(part.tokens.device)
     for start in range(first, width, span):
-        verdict = sampler.verify(
-            part, logits[:, start : start + span], range(start, start + span), spoilt, scored.graphs
-        )
+        judged = logits if span == logits.shape[1] else logits[:, start : start + span]
+        verdict = sampler.verify(part, judged, range(start, start + span), spoilt, scored.graphs)
         if verdict.is_spoilt:
             raise Spoilt
         _decide(part, verdict, start, drafter)

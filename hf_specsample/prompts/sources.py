@@ -35,21 +35,23 @@ def read_examples(source: str, *, column: str | None = None, split: str | None =
     Raises:
         ValueError: With the file, the line and the cause, for anything broken or ambiguous.
     """
-    source = str(source)
+    examples = [to_example(record, origin, column) for origin, record in read_records(str(source), column, split)]
+    if not examples:
+        raise ValueError(f"{source}: there are no prompts in it")
+    return examples
+
+
+def read_records(source: str, column: str | None, split: str | None) -> list[tuple[str, Any]]:
+    """What `read_examples` makes its examples of, each after its origin. Images and audio stay bytes."""
     path = Path(source).expanduser()
     if path.is_file() and split is not None:
         raise ValueError(f"{source}: a single file has no split {split!r}")
     if path.is_file() and path.suffix.lower() != ".parquet":
-        records = file_records(source, _reader(source), column)
-    elif path.exists() or (path.suffix.lower() not in _SUFFIXES and _HUB_NAME.fullmatch(source)):
-        rows = map(without_gaps, _dataset(source, path, split))
-        records = ((f"{source}, row {number}", row) for number, row in enumerate(rows, 1))
-    else:
+        return list(file_records(source, _reader(source), column))
+    if not path.exists() and (path.suffix.lower() in _SUFFIXES or not _HUB_NAME.fullmatch(source)):
         raise ValueError(f"{source}: no such file")
-    examples = [to_example(record, origin, column) for origin, record in records]
-    if not examples:
-        raise ValueError(f"{source}: there are no prompts in it")
-    return examples
+    rows = _dataset(source, path, split).to_list()
+    return [(f"{source}, row {number}", without_gaps(row)) for number, row in enumerate(rows, 1)]
 
 
 def _reader(source: str) -> Reader:

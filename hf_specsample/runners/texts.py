@@ -69,12 +69,17 @@ class Excerpt:
         """[rows, width], its last columns, with zeros before a short text. By default, all."""
         known = int(self.starts.max()) if width is None else width - self.length
         if known < 0 or (not known and self.length):
-            return self.tokens[:, -known:]
+            return last_columns(self.tokens, self.length + known)
         ids = np.zeros((len(self.texts), known), np.int64)
         for row, text, end in zip(ids, self.texts, self.starts.tolist(), strict=True):
             row[max(known - end, 0) :] = text.tokens[max(end - known, 0) : end]
         uploaded = upload(torch.from_numpy(ids), self.tokens.device)
         return torch.cat([uploaded, self.tokens], 1) if self.length else uploaded
+
+
+def last_columns(values: Tensor, count: int) -> Tensor:
+    """With no operation if those are all: on a GPU, a round is bound by the host's."""
+    return values if values.shape[1] <= count else values[:, values.shape[1] - count :]
 
 
 def no_tokens(rows: int, device: torch.device) -> Tensor:

@@ -18,9 +18,8 @@ class Randomness:
 
     def exponential(self, shape: torch.Size, device: torch.device) -> Tensor:
         with lock():
-            return (
-                self._empty(shape, device).exponential_(generator=self._generator).clamp_(min=_LEAST_NOISE).to(device)
-            )
+            noise = self._empty(shape, device).exponential_(generator=self._generator)
+        return (noise.clamp_(min=_LEAST_NOISE) if noise.is_mps else noise).to(device)
 
     def uniform(self, shape: torch.Size, device: torch.device) -> Tensor:
         with lock():

@@ -1,12 +1,15 @@
 """Play a range of seeds, and print each scenario that goes wrong."""
 
 import argparse
+import contextlib
 import sys
 import traceback
 import warnings
 from collections import Counter
 
 import transformers as tf
+
+from benchmarks.tape import taped
 
 from .drawing import draw
 from .playing import play
@@ -16,6 +19,7 @@ def main():
     parser = argparse.ArgumentParser("python -m tests.scenarios", description=__doc__)
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("end", type=int, nargs="?", help="the seed to stop before (default: play only the first)")
+    parser.add_argument("--taped", action="store_true", help="switch graphs on, with tapes in their place")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     tf.logging.set_verbosity(tf.logging.CRITICAL)
@@ -25,7 +29,8 @@ def main():
     for seed in seeds:
         story = []
         try:
-            counts += play(draw(seed), story.append)
+            with taped() if options.taped else contextlib.nullcontext():
+                counts += play(draw(seed), story.append)
         except Exception:
             wrong.append(seed)
             print(*story, traceback.format_exc(limit=-5), sep="\n", flush=True)

@@ -38,10 +38,24 @@ def report(results):
         lines += table(title, {kind: result.reason for kind, result in results.items() if result.verdict == verdict})
     static = {kind: result.static for kind, result in results.items() if result.static}
     lines += table("Speculates, but not with a static cache", static)
-    for verdict, title in ((SPECULATES, "Speculates and equal"), (UNBUILT, "Not covered")):
-        names = ", ".join(f"`{kind}`" for kind, result in results.items() if result.verdict == verdict)
-        lines += ["", f"### {title}", "", textwrap.fill(names, 120, break_on_hyphens=False)]
+    speculating = {kind: result for kind, result in results.items() if result.verdict == SPECULATES}
+    on_stock = {kind: last_reason(one.runner) for kind, one in speculating.items() if one.runner.startswith("stock")}
+    on_modules = {kind: one.graphed for kind, one in speculating.items() if kind not in on_stock}
+    eager = {kind: last_reason(runner.split("; not cpu")[0]) for kind, runner in on_modules.items() if runner != "cuda"}
+    lines += listing("Speculates on the modules runner, and can be captured", sorted(on_modules.keys() - eager.keys()))
+    lines += table(f"Speculates on the modules runner, with no graph ({len(eager)})", eager)
+    lines += table(f"Speculates on the stock runner ({len(on_stock)})", on_stock)
+    lines += listing("Not covered", [kind for kind, result in results.items() if result.verdict == UNBUILT])
     return "\n".join(lines)
+
+
+def listing(title, kinds):
+    names = ", ".join(f"`{kind}`" for kind in kinds)
+    return ["", f"### {title} ({len(kinds)})", "", textwrap.fill(names, 120, break_on_hyphens=False)]
+
+
+def last_reason(runner):
+    return runner.rpartition("; not ")[2].partition(": ")[2].partition(" (")[0]
 
 
 def read(journal):

@@ -1,11 +1,14 @@
 """One architecture against plain `generate`."""
 
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import transformers as tf
 
 import hf_specsample
+from benchmarks.tape import taped
+from hf_specsample.runners.cuda import pool
 
 from .. import toys
 from ..clocks import priced
@@ -38,6 +41,7 @@ class Result(NamedTuple):
     reason: str = ""
     static: str = ""  # why a target that speculates does not with a static cache
     runner: str = ""  # with the default cache, and why nothing faster ran
+    graphed: str = ""  # the same where graphs are on, with tapes in their place
 
 
 def plain(model, **kwargs):
@@ -113,7 +117,20 @@ def judge(kind):
     if not any(stats.accepted for stats in default):
         return Result(WRONG, "no draft token was accepted")
     with_static = first_fallback(static) if static else "plain `generate` fails with one"
-    return Result(SPECULATES, static=with_static, runner=runner)
+    if runner.startswith("stock"):
+        return Result(SPECULATES, static=with_static, runner=runner, graphed=runner)
+    return on_tapes(target, draft)._replace(static=with_static, runner=runner)
+
+
+def on_tapes(target, draft):
+    """The buffers are so small that each reply outgrows them."""
+    with taped(), mock.patch.multiple(pool, _FEWEST_SLOTS=16, _HEADROOM=2):
+        for case, drafting in ((UNPADDED, "fixed"), (PADDED, "tuned")):
+            if (expected := plain(target, **case)) is not None:
+                actual = speculative(target, draft, drafting, case)
+                if fault := difference(actual, expected) or actual.speculative_stats.fallback:
+                    return Result(WRONG, f"on tapes, {drafting}: {fault}")
+    return Result(SPECULATES, graphed=hf_specsample.last_stats(target).runner)
 
 
 def first_fallback(calls):

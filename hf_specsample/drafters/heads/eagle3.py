@@ -16,6 +16,7 @@ from ...runners.cpu import obstacles
 from ...runners.cpu.swap import is_large_matrix
 from ...runners.modules import PassCache, Window
 from ...runners.store import KVStore
+from ...runners.texts import last_columns
 from ...sampling.vocabulary import embeddable
 from ..draft import Draft
 from .base import CARRIED, Context, Guesses, HeadDrafter, side_by_side
@@ -92,7 +93,7 @@ class Eagle3Drafter(HeadDrafter):
             context.mark_read(context.count)
         while True:  # each further guess is from the head's own state
             yield scored
-            scored = reader.run(self._excerpt(draft), states=scored.states[CARRIED][:, -1:])
+            scored = reader.run(self._excerpt(draft), states=last_columns(scored.states[CARRIED], 1))
 
 
 def _int8_view(head: Eagle3Head) -> Any:

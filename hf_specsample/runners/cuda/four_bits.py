@@ -31,7 +31,8 @@ def rounded_model(model: nn.Module) -> Replaced:
         device = compat.compute_device(projection.module)
         if copy.get(projection.path, [None])[0] != (mark := (projection.mark(), device)):
             with torch.inference_mode(False):
-                weight = projection.weight().to(device, model.dtype).contiguous()
+                weight = projection.weight().to(device, projection.module.weight.dtype).contiguous()
                 copy[projection.path] = mark, *bnb.functional.quantize_4bit(weight, blocksize=64, quant_type="nf4")
-        products.append(functools.partial(product, *copy[projection.path][1:], bias_of(projection.module)))
+        _, packed, state = copy[projection.path]
+        products.append(functools.partial(product, packed, state, bias_of(projection.module)))
     return Replaced(model, projections, products)

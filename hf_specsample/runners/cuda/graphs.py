@@ -1,10 +1,9 @@
 """Functions of tensors, each captured once as a graph and then replayed."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...notices import is_out_of_memory, survived
 from ...sampling.distance import distance
@@ -17,14 +16,17 @@ _MOST_GRAPHS = 32
 _SAME = 0.01  # the distance between a graph's numbers and the eager function's, whose kernels are the same
 
 
-class _Graph(NamedTuple):
-    replay: capture.Step
-    inputs: Sequence[Tensor]
+class _Graph:
+    def __init__(self, replay: capture.Step, buffers: Sequence[Tensor]) -> None:
+        self._replay, self._buffers = replay, buffers
+        self._latest: list[Tensor | None] = [None] * len(buffers)
 
     def __call__(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        for buffer, value in zip(self.inputs, inputs, strict=True):
-            buffer.copy_(value, non_blocking=True)
-        return self.replay()
+        for buffer, value, latest in zip(self._buffers, inputs, self._latest, strict=True):
+            if value is not latest:
+                buffer.copy_(value, non_blocking=True)
+        self._latest = [value if isinstance(value, nn.Parameter) else None for value in inputs]
+        return self._replay()
 
 
 class Graphs:
@@ -48,6 +50,7 @@ class Graphs:
     def run(self, key: Hashable, function: Function, *inputs: Tensor) -> tuple[Tensor, ...]:
         """`function(*inputs)`, whose results hold only until the next run. `inputs` may be on the host.
 
+        One that is a `Parameter` never changes, and so is not sent again.
         Functions with one `key` do the same. It must be harmless to run one twice, or on zeros.
         """
         key = key, *((value.shape, value.dtype) for value in inputs)

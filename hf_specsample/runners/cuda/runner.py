@@ -13,6 +13,7 @@ from ..base import Feed, Scored
 from ..changes import functions_behind, users_modules
 from ..modules import ModulesRunner, Network, PassCache, Result
 from ..store import KVStore
+from ..texts import last_columns
 from . import capture
 from .graphs import Graphs
 from .pool import GraphedStore, bucket, pool_of, power_of_two, state_of
@@ -83,7 +84,8 @@ class CudaRunner(ModulesRunner):
         inputs = self._table(wide, span), wide.ids, *([] if wide.states is None else [wide.states])
         logits, *states = self._graphs.run(key, step, *inputs)
         taps = feed.taps.layers or range(len(states))  # a head's states have no taps, and count from 0
-        return logits[:, -feed.logits :], {tap: part[:, -feed.width :] for tap, part in zip(taps, states, strict=True)}
+        tapped = {tap: last_columns(part, feed.width) for tap, part in zip(taps, states, strict=True)}
+        return last_columns(logits, feed.logits), tapped
 
 
 def why_not_captured(*parts: Any) -> str | None:

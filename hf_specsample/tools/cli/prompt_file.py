@@ -16,10 +16,8 @@ from ...plugin.batches import Answers
 from ...plugin.dispatch import last_stats
 from ...plugin.loading.pair import Models
 from ...prompts import Example, sources
-from ...prompts.messages import without_gaps
 from ...prompts.records import to_example
 from ...prompts.templated import mark_templated
-from ...prompts.text_files import file_records
 from ..answer_file import AnswerFile, mark
 from ..bench.files import require_writable
 from ..bench.timing import ONE_ANSWER
@@ -64,7 +62,7 @@ def check_flags(args: argparse.Namespace) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    records = _records(args.prompts, args.column, args.split)
+    records = sources.read_records(args.prompts, args.column, args.split)
     examples, failures = _examples(records, args)
     if not examples:
         raise failures.get(0) or ValueError(f"{args.prompts}: there are no prompts in it")
@@ -97,19 +95,6 @@ def run(args: argparse.Namespace) -> None:
             file.append(index, None, None, str(failures[index]))
         _answer(answers, prompts, models, file, quiet=not state.is_main_process)
         _finish(file, len(records), len(kept), args.output)
-
-
-def _records(source: str, column: str | None, split: str | None) -> list[tuple[str, Any]]:
-    """What `read_examples` makes its examples of, each after its origin. Images and audio stay bytes."""
-    path = Path(source).expanduser()
-    if path.is_file() and split is not None:
-        raise ValueError(f"{source}: a single file has no split {split!r}")
-    if path.is_file() and path.suffix.lower() != ".parquet":
-        return list(file_records(source, sources._reader(source), column))
-    if not path.exists() and (path.suffix.lower() in sources._SUFFIXES or not sources._HUB_NAME.fullmatch(source)):
-        raise ValueError(f"{source}: no such file")
-    rows = sources._dataset(source, path, split).to_list()
-    return [(f"{source}, row {number}", without_gaps(row)) for number, row in enumerate(rows, 1)]
 
 
 def _examples(

@@ -4,12 +4,14 @@ import contextlib
 
 import pytest
 import torch
-from hf_specsample.graphs import capture, cudnn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hf_specsample
+from hf_specsample.runners.cuda import capture
+from hf_specsample.runners.cuda.cudnn import without_cudnn
 from tests import toys
 from tests.clocks import priced
+from tests.oracle import before_each_pass
 from tests.runners.placement.simulated import SimulatedCuda, place
 
 CUDA = torch.device("cuda:0")
@@ -40,8 +42,7 @@ def test_it_is_off_from_the_first_token_to_the_end_of_the_call(monkeypatch):
 
 def test_the_default_call_in_bfloat16_has_it_off_in_every_pass_after_the_prompt(monkeypatch, tapes):
     (target, draft), seen = (place(model.bfloat16()) for model in toys.pair(noise=0)), []
-    target.register_forward_pre_hook(lambda *_: seen.append(is_on()))
-    with SimulatedCuda(monkeypatch), priced():
+    with SimulatedCuda(monkeypatch), priced(), before_each_pass(target, lambda _: seen.append(is_on())):
         ids = toys.prompts()["input_ids"].to(CUDA)
         hf_specsample.generate(target, input_ids=ids, assistant_model=draft, max_new_tokens=24)
     assert hf_specsample.last_stats(target).accepted and any(tape.replays for tape in tapes)
@@ -56,18 +57,11 @@ def test_a_call_on_the_cpu_leaves_it_alone(monkeypatch):
     assert states(monkeypatch, "cpu") == [True] * 4
 
 
-def test_compiled_passes_keep_it():
-    with cudnn.switch(CUDA, is_compiled=True) as switch_off:
-        switch_off()
-        assert is_on()
-
-
 @pytest.mark.parametrize("chosen", [[SDPBackend.CUDNN_ATTENTION], [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]])
 def test_a_choice_of_backends_stands(chosen):
     with sdpa_kernel(chosen):
         before = is_on()
-        with cudnn.switch(CUDA, is_compiled=False) as switch_off:
-            switch_off()
+        with without_cudnn():
             assert is_on() == before
         assert is_on() == before
 
@@ -75,7 +69,7 @@ def test_a_choice_of_backends_stands(chosen):
 def test_of_calls_that_overlap_the_last_to_end_puts_it_back():
     with contextlib.ExitStack() as first, contextlib.ExitStack() as second:
         for call in (first, second):
-            call.enter_context(cudnn.switch(CUDA, is_compiled=False))()
+            call.enter_context(without_cudnn())
         first.close()
         assert not is_on()
     assert is_on()

@@ -6,6 +6,7 @@ and each call that would make the host wait for a real device is recorded.
 
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -30,6 +31,12 @@ def place(model, device="cuda:0"):
     return model
 
 
+def before(kind, name, action):
+    """A context in which `action()` precedes each call of that method."""
+    method = getattr(kind, name)
+    return mock.patch.object(kind, name, lambda *args, **kwargs: action() or method(*args, **kwargs))
+
+
 class SimulatedCuda(TorchFunctionMode):
     def __init__(self, monkeypatch):
         super().__init__()
@@ -37,6 +44,7 @@ class SimulatedCuda(TorchFunctionMode):
         self.events = 0
         monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: _Event(self))
         monkeypatch.setattr(torch, "Generator", _HostGenerator)
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**34, 2**34))
         monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
         monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: torch.get_rng_state())
         monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: torch.set_rng_state(state))
@@ -56,7 +64,7 @@ class SimulatedCuda(TorchFunctionMode):
         tensors = _tensors((args, kwargs))
         device = next((home(tensor) for tensor in tensors if home(tensor) != CPU), CPU)
         if device != CPU:
-            self._check(name, args, tensors, device)
+            self._check(name, args, tensors, device, kwargs.get("non_blocking") and home(args[0]) == device)
         if kwargs.get("device") is not None:
             wanted, kwargs["device"] = _device(kwargs["device"]), CPU
             if name in ("tensor", "as_tensor") and wanted != device:
@@ -65,7 +73,7 @@ class SimulatedCuda(TorchFunctionMode):
         result = func(*args, **kwargs)
         return result if name == "copy_" else _noted(result, device)
 
-    def _check(self, name, args, tensors, device):
+    def _check(self, name, args, tensors, device, is_queued):
         if name in ("numpy", "__array__"):
             raise TypeError(f"a tensor on {device} cannot be converted to numpy")
         elsewhere = [tensor for tensor in tensors if home(tensor) != device and (tensor.ndim or home(tensor) != CPU)]
@@ -76,9 +84,9 @@ class SimulatedCuda(TorchFunctionMode):
             lists = [part for part in index if isinstance(part, list)]
             if elsewhere or masks or lists or any(home(bound) != CPU for bound in _tensors(bounds)):
                 self.wait(name)
-        elif name in READS or name == "new_tensor" or (name == "copy_" and elsewhere):
+        elif name in READS or name == "new_tensor" or (name == "copy_" and elsewhere and not is_queued):
             self.wait(name)
-        elif elsewhere:
+        elif elsewhere and name != "copy_":
             raise RuntimeError(f"{name} was given tensors on {device} and on {home(elsewhere[0])}")
 
     def _move(self, tensor, *args, device=None, dtype=None, non_blocking=False, copy=False):

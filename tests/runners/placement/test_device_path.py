@@ -8,43 +8,41 @@ import torch
 
 import hf_specsample
 from benchmarks.tape import taped
+from hf_specsample.drafters.model import ModelDrafter
+from hf_specsample.engine.rounds import Rounds
 from hf_specsample.runners import compat
 from hf_specsample.runners.cuda import capture
 from tests import toys
 from tests.clocks import priced
 
-from .simulated import SimulatedCuda, place
+from .simulated import SimulatedCuda, before, place
 
 SAMPLED = dict(do_sample=True, temperature=0.8, top_k=20, top_p=0.9, min_p=0.01, repetition_penalty=1.1)
 
 
 @pytest.fixture
 def cuda(monkeypatch):
-    """With an eager draft, unless a test unsets the switch."""
+    """With no graphs, unless a test unsets the switch."""
     monkeypatch.setenv(capture.SWITCH, "0")
     return SimulatedCuda(monkeypatch)
 
 
-def run(cuda, target, lengths=(7,), count_steps=True, **kwargs):
+def run(cuda, target, lengths=(7,), **kwargs):
     """The output, and for each full round the waits and the number of draft steps."""
     rounds, steps = [], []
     with cuda:
         kwargs |= {name: value.to("cuda:0") for name, value in toys.prompts(*lengths).items()}
         hf_specsample.generate(target, **kwargs, max_new_tokens=2)  # the first call checks the model
-        target.register_forward_pre_hook(lambda *_: rounds.append((len(cuda.waits), len(steps))))
-        if count_steps and (draft := kwargs.get("assistant_model")):
-            draft.register_forward_pre_hook(lambda *_: steps.append(None))
         torch.manual_seed(0)
-        output = hf_specsample.generate(target, **kwargs, max_new_tokens=20, min_new_tokens=20, eos_token_id=95)
+        with (
+            before(Rounds, "round", lambda: rounds.append((len(cuda.waits), len(steps)))),
+            before(ModelDrafter, "score", lambda: steps.append(None)),
+        ):
+            output = hf_specsample.generate(target, **kwargs, max_new_tokens=20, min_new_tokens=20, eos_token_id=95)
     stats = hf_specsample.last_stats(target)
     assert stats.fallback is None and stats.drafted
     spans = itertools.pairwise(rounds[1:])
     return output, [(cuda.waits[start:end], last - first) for (start, first), (end, last) in spans]
-
-
-def ours(waits):
-    """transformers looks into a padding mask in each eager step of a model, under plain `generate` too."""
-    return [wait for wait in waits if "masking_utils" not in wait]
 
 
 @pytest.mark.parametrize("lengths", [(7,), (7, 4)], ids=["single", "padded"])
@@ -62,7 +60,7 @@ def test_a_round_of_fixed_length_waits_for_the_device_once(cuda, options, sampli
     target, draft = map(place, toys.pair())
     config = {"draft_length": 3, **options}
     _, rounds = run(cuda, target, lengths, assistant_model=draft, speculative_config=config, **sampling)
-    assert len(rounds) > 2 and all(len(ours(waits)) == 1 for waits, _ in rounds), rounds
+    assert len(rounds) > 2 and all(len(waits) == 1 for waits, _ in rounds), rounds
 
 
 def test_a_tuned_length_adds_at_most_one_wait_for_each_draft_token(cuda):
@@ -71,16 +69,16 @@ def test_a_tuned_length_adds_at_most_one_wait_for_each_draft_token(cuda):
         _, rounds = run(cuda, target, assistant_model=draft, **SAMPLED)
     rounds = rounds[next(index for index, (_, steps) in enumerate(rounds) if steps) + 1 :]  # once the draft is open
     assert any(steps for _, steps in rounds)
-    assert all(1 <= len(ours(waits)) <= 1 + steps for waits, steps in rounds), rounds
+    assert all(1 <= len(waits) <= 1 + steps for waits, steps in rounds), rounds
 
 
 @pytest.mark.parametrize("lengths", [(7,), (7, 4)], ids=["single", "padded"])
 @pytest.mark.parametrize("sampling", [{}, dict(do_sample=True, temperature=0.8, top_p=0.9)], ids=["greedy", "sampled"])
-def test_a_default_round_with_a_graphed_draft_waits_once_in_all(cuda, monkeypatch, sampling, lengths):
+def test_a_default_round_with_graphs_waits_once_in_all(cuda, monkeypatch, sampling, lengths):
     monkeypatch.delenv(capture.SWITCH)
     target, draft = map(place, toys.pair(noise=0.08))
     with taped(), priced():
-        call = dict(assistant_model=draft, count_steps=False, **sampling)
+        call = dict(assistant_model=draft, **sampling)
         run(cuda, target, lengths, **call)  # it measures and captures
         _, rounds = run(cuda, target, lengths, **call)
     waits = [waits for waits, _ in rounds[1:]]  # once the draft is open
@@ -98,8 +96,10 @@ def test_a_draft_as_deep_as_its_target_on_a_gpu_gets_one_hint(cuda, recwarn, lay
 def test_by_default_only_a_deep_draft_that_gets_no_graph_gets_the_hint(cuda, monkeypatch, recwarn, is_hooked, hints):
     monkeypatch.delenv(capture.SWITCH)
     target, draft = map(place, toys.pair())
+    if is_hooked:
+        draft.register_forward_pre_hook(lambda *_: None)
     with taped():
-        run(cuda, target, assistant_model=draft, num_assistant_tokens=2, count_steps=is_hooked)
+        run(cuda, target, assistant_model=draft, num_assistant_tokens=2)
     messages = [str(warning.message) for warning in recwarn if "a trained head" in str(warning.message)]
     assert len(messages) == hints and not any(capture.SWITCH in message for message in messages)
 

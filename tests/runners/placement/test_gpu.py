@@ -13,12 +13,13 @@ import hf_specsample
 from benchmarks.gpu_check import ON_THE_CPU
 from benchmarks.scripted import counting_prompts, scripted_head, scripted_pair, shape
 from benchmarks.tape import taped
+from hf_specsample.engine.rounds import Rounds
 from hf_specsample.runners.cuda import capture
 from hf_specsample.sampling.distance import distance
 from tests import toys
 from tests.clocks import priced
 
-from .simulated import SimulatedCuda, place
+from .simulated import SimulatedCuda, before, place
 
 IS_TINY = os.environ.get(ON_THE_CPU) == "1"
 DEVICE = "cpu" if IS_TINY else "cuda:0"
@@ -31,12 +32,12 @@ pytestmark = [
 SAMPLED = dict(do_sample=True, temperature=0.8, top_k=20, top_p=0.95, max_new_tokens=32)
 COUPLED = {"draft_length": 3, "verification": "coupled"}
 both_lengths = pytest.mark.parametrize("config", [COUPLED, None], ids=["fixed", "tuned"])
-both_drafts = pytest.mark.parametrize("graphs", [False, True], ids=["eager", "graphed"], indirect=True)
+both_runners = pytest.mark.parametrize("graphs", [False, True], ids=["eager", "graphed"], indirect=True)
 
 
 @pytest.fixture
 def graphs(request, monkeypatch):
-    """Switches the graphed draft on, unless it is given False. It holds an entry for each replay."""
+    """Switches graphs on, unless it is given False. It holds an entry for each replay."""
     replays = []
 
     def counting(record):
@@ -77,10 +78,29 @@ def assert_same_as_plain(target, draft, config=COUPLED, lengths=(7, 4), **settin
 
 
 @both_lengths
-@both_drafts
+@both_runners
 def test_a_seed_gives_plain_text(config, graphs):
     with priced():
-        assert_same_as_plain(*pair(), config)
+        stats = assert_same_as_plain(*pair(), config)
+    assert (stats.runner == "cuda") == bool(graphs) == (os.environ[capture.SWITCH] == "1")
+
+
+def test_graphs_outlast_many_temperatures_and_each_others_end(graphs):
+    """To destroy a graph frees its stream's cuBLAS workspace, and torch has only 32 streams."""
+    target, draft = pair()
+    for step in range(45):
+        call = dict(assistant_model=draft, speculative_config=COUPLED, temperature=0.5 + step / 50)
+        hf_specsample.generate(target, **prompts(7, 4), **SAMPLED | call | dict(max_new_tokens=4))
+        if step % 15 == 0:
+            hf_specsample.disable(target)
+    assert assert_same_as_plain(target, draft).runner == "cuda"
+
+
+def test_a_lora_and_a_window_are_graphed(graphs):
+    peft = pytest.importorskip("peft")
+    target, draft = pair(kind="mistral", sliding_window=5, noise=0)
+    config = peft.LoraConfig(r=2, lora_alpha=0.02, target_modules=["q_proj"], init_lora_weights=False)
+    assert assert_same_as_plain(toys.seeded(lambda: peft.get_peft_model(target, config)), draft).runner == "cuda"
 
 
 def test_a_draft_on_the_cpu():
@@ -182,13 +202,15 @@ def counting_waits(monkeypatch, *models):
 
 
 @pytest.mark.parametrize("config", [None, dict(draft_length=3), dict(draft_length=3, verification="block")], ids=str)
-def test_a_round_with_a_graphed_draft_waits_for_the_device_once(graphs, config, monkeypatch, record_property):
+def test_a_round_with_graphs_waits_for_the_device_once(graphs, config, monkeypatch, record_property):
     (target, draft), passes = pair(noise=0.08), []
     with counting_waits(monkeypatch, target, draft) as waits, priced():
         call = dict(prompts(7, 4, device="cuda:0"), **SAMPLED, assistant_model=draft, speculative_config=config)
         hf_specsample.generate(target, **call)  # the first call checks the model, and captures
-        target.register_forward_pre_hook(lambda *_: passes.append(len(waits)))
         hf_specsample.generate(target, **call)
-    rounds = [waits[start:end] for start, end in itertools.pairwise(passes[1:])]
+        with before(Rounds, "round", lambda: passes.append((len(waits), capture.count))):
+            hf_specsample.generate(target, **call)
+    spans = itertools.pairwise(passes[1:])
+    rounds = [waits[start:end] for (start, first), (end, last) in spans if first == last]  # a capture is checked
     record_property("waits a round", max(map(len, rounds)))
     assert len(rounds) > 2 and all(len(each) == 1 for each in rounds), rounds
