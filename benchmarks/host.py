@@ -35,7 +35,7 @@ class Counter(TorchDispatchMode):
 
 
 def operations_a_round(target: Any, rows: int, *, graphs: bool = True, **call: Any) -> float:
-    """The median over the rounds of a call, after one that has captured the graphs."""
+    """The median over the rounds of a call, after two that have captured the graphs."""
     counter, counts = Counter(), []
     one_round, replay = Rounds.round, tape.Tape.__call__
 
@@ -51,7 +51,8 @@ def operations_a_round(target: Any, rows: int, *, graphs: bool = True, **call: A
 
     call = counting_prompts(rows, 8, target) | dict(max_new_tokens=24) | call
     with tape.taped(), mock.patch.dict(os.environ, {capture.SWITCH: str(int(graphs))}):
-        hf_specsample.generate(target, **call)
+        for _ in range(2):
+            hf_specsample.generate(target, **call)
         with (
             counter,
             mock.patch.object(Rounds, "round", counted_round),

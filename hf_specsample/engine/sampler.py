@@ -19,7 +19,7 @@ from . import processors
 from .parts import Part, parts_of
 from .processors import Processor
 
-_MOST_GRAPHED = 1 << 24  # scores; more keep the device busy without a graph
+_MOST_GRAPHED = 1 << 23  # scores; more keep the device busy without a graph
 
 
 class Verdict(NamedTuple):

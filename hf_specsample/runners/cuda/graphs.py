@@ -1,5 +1,6 @@
 """Functions of tensors, each captured once as a graph and then replayed."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 
 import torch
@@ -13,12 +14,14 @@ from . import capture
 Function = Callable[..., tuple[Tensor, ...]]
 
 _MOST_GRAPHS = 32
+_MOST_BYTES = 512 << 20  # of their inputs and results
 _SAME = 0.01  # the distance between a graph's numbers and the eager function's, whose kernels are the same
 
 
 class _Graph:
     def __init__(self, replay: capture.Step, buffers: Sequence[Tensor]) -> None:
         self._replay, self._buffers = replay, buffers
+        self.size = 0  # in bytes, of its inputs and results
         self._latest: list[Tensor | None] = [None] * len(buffers)
 
     def __call__(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -32,7 +35,9 @@ class _Graph:
 class Graphs:
     """They share one memory pool, and serve one call at a time. After any failure, functions run eagerly."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, patience: int = 0) -> None:
+        """A shape runs eagerly `patience` times before it is captured, or again after its graph has had to go."""
+        self._patience = patience
         self.refusal: str | None = None  # why there are no graphs
         self._may_pass = False  # whether that was for a lack of memory
         self._device = device
@@ -40,6 +45,7 @@ class Graphs:
 
     def clear(self) -> None:
         self._graphs: dict[Hashable, _Graph] = {}  # the latest to be used comes last
+        self._sightings: Counter[Hashable] = Counter()  # of the shapes with no graph
         self._pool = capture.MemoryPool()
 
     def try_again(self) -> None:
@@ -61,7 +67,9 @@ class Graphs:
             except RuntimeError as error:
                 self._refuse(survived("replaying a graph", error))
         inputs = tuple(upload(value, self._device) for value in inputs)
-        if self.refusal is None:
+        self._sightings[key] += 1
+        if self.refusal is None and self._sightings[key] > self._patience:
+            del self._sightings[key]
             try:
                 return self._capture(key, function, inputs)
             except capture.Unfit as error:
@@ -83,7 +91,9 @@ class Graphs:
         expected = function(*inputs)
         if not all(map(_agree, actual, expected)):
             raise capture.Unfit("a graph gave other numbers than the eager pass")
-        if len(self._graphs) >= _MOST_GRAPHS:
+        graph.size = sum(tensor.nbytes for tensor in (*buffers, *actual))
+        room = max(_MOST_BYTES - graph.size, 0)
+        while len(self._graphs) >= _MOST_GRAPHS or sum(other.size for other in self._graphs.values()) > room:
             del self._graphs[next(iter(self._graphs))]
         self._graphs[key] = graph
         return expected

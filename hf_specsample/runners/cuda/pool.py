@@ -16,6 +16,7 @@ from .graphs import Graphs
 _FEWEST_SLOTS = 512
 _LONGEST_STRIDE = 2048  # slots between two sizes, which double up to there
 _HEADROOM = 128  # slots that a new buffer leaves for the reply
+_PATIENCE = 3  # sampling has a shape for each count of rows and width, and many are too rare to repay a capture
 MOST_IDLE_BYTES = 1 << 30  # of a model's stores, between calls
 _MOST_IDLE = 4  # stores
 
@@ -27,7 +28,7 @@ class GraphedStore(KVStore):
         super().__init__(like.windows, like.height, like.look_back)
         self.borrower: Callable[[], Any] = lambda: None  # a weak reference, to the runner that has it
         self.is_tight = False  # the device had no room for those sizes
-        self.sampling = Graphs(device)  # for what follows a pass
+        self.sampling = Graphs(device, _PATIENCE)  # for what follows a pass
         self._device = device
         self._graphs: dict[Hashable, Graphs] = {}
         self._graphs_moves = 0

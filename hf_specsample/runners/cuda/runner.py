@@ -18,7 +18,8 @@ from . import capture
 from .graphs import Graphs
 from .pool import GraphedStore, bucket, pool_of, power_of_two, state_of
 
-_WIDEST = 32  # columns; a wider pass keeps the device busy without a graph
+_WIDEST = 32  # columns, so a prompt gets no graph
+_MOST_TOKENS = 512  # a larger pass keeps the device busy without one
 
 
 class CudaRunner(ModulesRunner):
@@ -60,15 +61,19 @@ class CudaRunner(ModulesRunner):
         with torch.autocast(self._device.type, enabled=False) if is_cast else contextlib.nullcontext():
             return self.store.making_room(super().run, feed)
 
+    def _suits(self, feed: Feed) -> bool:
+        tokens = int(feed.real.any(1).sum()) * feed.width
+        return self._refusal is None and feed.width <= _WIDEST and tokens <= _MOST_TOKENS
+
     def _span(self, feed: Feed) -> slice:
         """A few numbers of rows serve for all."""
         span = super()._span(feed)
-        if self._refusal is not None or feed.width > _WIDEST:
+        if not self._suits(feed):
             return span
         return slice(0, min(power_of_two(span.stop), self.store.height))
 
     def _pass(self, feed: Feed, span: slice, visible: dict[int, int]) -> Result:
-        if self._refusal is not None or feed.width > _WIDEST or not self.store.layers:  # the first pass makes those
+        if not self._suits(feed) or not self.store.layers:  # the first pass makes those
             return super()._pass(feed, span, visible)
         wide = _widened(feed, power_of_two(feed.width))
         slots = {window: min(bucket(count), self.store.layouts[window].slots) for window, count in visible.items()}

@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks import tape
-from hf_specsample.runners.cuda import capture
+from hf_specsample.runners.cuda import capture, pool
 
 
 @pytest.fixture
@@ -21,6 +21,7 @@ def tapes(monkeypatch):
             return super().__call__()
 
     monkeypatch.delenv(capture.SWITCH, raising=False)
+    monkeypatch.setattr(pool, "_PATIENCE", 0)
     monkeypatch.setattr(tape, "Tape", Counted)
     with tape.taped():
         yield made

@@ -71,7 +71,7 @@ def test_later_calls_capture_nothing_whatever_their_mode_prompt_or_temperature(t
     target, draft = toys.pair(noise=0)
     with torch.inference_mode():
         for _ in range(2):  # the first call's first pass makes the buffers
-            speculative(target, draft, **toys.prompts(), **SAMPLED)
+            speculative(target, draft, **toys.prompts(8), **SAMPLED)
     count = len(tapes)
     for seed, temperature in enumerate([0.3, 0.9, 1.7]):
         assert_graphed(target, draft, **toys.prompts(8, seed=seed), temperature=temperature, top_p=0.5 + seed / 9)
@@ -94,12 +94,20 @@ def test_texts_outgrow_their_buffers_at_changing_widths(tapes, small_buffers, ki
     assert len(tapes) > 8
 
 
-def test_the_graphs_are_bounded_in_number(tapes, small_buffers, monkeypatch):
-    monkeypatch.setattr(graphs, "_MOST_GRAPHS", 2)
+def test_a_rare_shape_is_not_captured(tapes):
+    own = graphs.Graphs(torch.device("cpu"), patience=2)
+    for size in (1, 2, 1, 3, 1, 1):
+        assert own.run("double", lambda values: (2 * values,), torch.ones(size))[0].tolist() == [2] * size
+    assert [tape.replays for tape in tapes] == [2]
+
+
+@pytest.mark.parametrize(("bound", "value"), [("_MOST_GRAPHS", 1), ("_MOST_BYTES", 100)])
+def test_the_graphs_are_bounded(tapes, small_buffers, monkeypatch, bound, value):
+    monkeypatch.setattr(graphs, bound, value)
     target, draft = toys.pair()
     assert_graphed(target, draft, max_new_tokens=40)
     (kept,) = memory_of(target).graphs.stores
-    assert len(tapes) > 8 and all(len(own._graphs) <= 2 for own in (kept.sampling, *kept._graphs.values()))
+    assert len(tapes) > 8 and all(len(own._graphs) == 1 for own in (kept.sampling, *kept._graphs.values()))
 
 
 def test_the_callers_cache_shares_no_memory_with_a_graph(tapes):

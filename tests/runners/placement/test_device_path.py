@@ -35,14 +35,14 @@ def run(cuda, target, lengths=(7,), **kwargs):
         hf_specsample.generate(target, **kwargs, max_new_tokens=2)  # the first call checks the model
         torch.manual_seed(0)
         with (
-            before(Rounds, "round", lambda: rounds.append((len(cuda.waits), len(steps)))),
+            before(Rounds, "round", lambda: rounds.append((len(cuda.waits), len(steps), capture.count))),
             before(ModelDrafter, "score", lambda: steps.append(None)),
         ):
             output = hf_specsample.generate(target, **kwargs, max_new_tokens=20, min_new_tokens=20, eos_token_id=95)
     stats = hf_specsample.last_stats(target)
     assert stats.fallback is None and stats.drafted
-    spans = itertools.pairwise(rounds[1:])
-    return output, [(cuda.waits[start:end], last - first) for (start, first), (end, last) in spans]
+    spans = [(one, other) for one, other in itertools.pairwise(rounds[1:]) if one[2] == other[2]]  # with no capture
+    return output, [(cuda.waits[start:end], last - first) for (start, first, _), (end, last, _) in spans]
 
 
 @pytest.mark.parametrize("lengths", [(7,), (7, 4)], ids=["single", "padded"])
