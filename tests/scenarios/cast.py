@@ -100,7 +100,10 @@ HOOKS = {
 
 @contextlib.contextmanager
 def altered(target, turn):
-    """`target` with the turn's hook and adapter."""
+    """`target` with the turn's weights, hook and adapter."""
+    if turn.retrains:
+        with torch.no_grad():
+            target.get_decoder().get_input_embeddings().weight[:, 1:3].neg_()
     with contextlib.ExitStack() as stack:
         if turn.hook:
             change = HOOKS[turn.hook]

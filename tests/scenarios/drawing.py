@@ -1,7 +1,7 @@
 """A seed's scenario: a pair of models and a few calls on it, described in plain values."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .. import families, toys
 from ..drafters.heads import toys as heads
@@ -10,6 +10,7 @@ DECODERS = (*families.DECODERS, "llama", "mixtral")
 # These reach the CPU kernels. A copy of "fused" is large enough to draft in int8.
 WIDE = (*["wide", "wide mistral", "wide qwen3"] * 3, "wide gpt2", "wide gpt2", "fused")
 HEADS = (*heads.PAIRS, "wide eagle3")  # each comes with a target of its own
+ON_STOCK = ("lfm2", "qwen3_5_text", "mamba", "mtp-qwen")
 ENCODER_DECODERS = ("t5", "bart")
 _KINDS = (HEADS, HEADS, WIDE, DECODERS, WIDE, (*ENCODER_DECODERS, "llava"), WIDE, DECODERS, WIDE, DECODERS)
 RULES = ("rejection", "block", "coupled")
@@ -44,6 +45,10 @@ class Turn:
     criterion: bool
     streamer: bool
     interrupt: tuple[str, int] | None  # who raises, and at which of its calls
+    start: int = 0  # each row's prompt begins with so many tokens of the scenario's common text
+    repeats: bool = False  # the last row's prompt is the first row's
+    retrains: bool = False  # the weights are changed in place before the call
+    batch_size: int | None = None  # with one, the call is to `generate_batch`
 
 
 @dataclass(frozen=True)
@@ -88,7 +93,51 @@ def draw(seed):
     prompts = ["ids and mask"] * 4 + ["ids"] + (["embeddings"] if text_only and not cache.startswith("own") else [])
     turns = tuple(_turn(dice, rows, draft, cache, adapters) for _ in range(dice.choice([1, 1, 2, 2, 3])))
     noise = dice.choice([0, 0.02, 0.02, 0.05, 0.3])
-    return Scenario(seed, family, adapters, draft, noise, dice.chance(0.3), cache, dice.choice(prompts), turns)
+    scenario = Scenario(seed, family, adapters, draft, noise, dice.chance(0.3), cache, dice.choice(prompts), turns)
+    favours_sharing = text_only and family not in ON_STOCK and dice.chance(0.45)
+    if favours_sharing:
+        scenario = replace(scenario, cache="default", prompt="ids and mask")
+        turns += tuple(_turn(dice, dice.randint(1, 4), draft, cache, adapters) for _ in range(3 - len(turns)))
+        turns = tuple(map(_off_stock, turns))
+    takes_batches = text_only and not scenario.cache.startswith("own")
+    turns = [_with_sharing(dice, turn, 0.9 if favours_sharing else 0.3) for turn in turns]
+    turns = [_as_batch(dice, turn) if takes_batches and dice.chance(0.2) else turn for turn in turns]
+    return replace(scenario, turns=tuple(turns))
+
+
+def _off_stock(turn):
+    """Most mixes have something that leaves the prompt to the stock runner, which shares nothing."""
+    obstacles = ("prefill_chunk_size", "output_attentions", "output_hidden_states")
+    settings = {name: value for name, value in turn.settings.items() if name not in obstacles}
+    return replace(turn, settings=settings, hook=None, adapter="first" if turn.adapter == "by row" else turn.adapter)
+
+
+def _with_sharing(dice, turn, chance):
+    """Common starts, and rows that end at different times."""
+    settings, config = dict(turn.settings), turn.config | dict(prefix_cache=dice.maybe(chance, [True]))
+    if len(turn.lengths) > 1 and dice.chance(0.4):
+        settings.setdefault("eos_token_id", list(range(3, 12)))
+    start = dice.maybe(chance, [5, 17, 20, 20]) or 0
+    return replace(
+        turn, settings=settings, config=config, start=start, repeats=dice.chance(0.25), retrains=dice.chance(0.2)
+    )
+
+
+def _as_batch(dice, turn):
+    """Without what `generate_batch` refuses, and what hangs on the global generator or on the order of the prompts."""
+    return replace(
+        turn,
+        lengths=(*turn.lengths, *(dice.randint(1, 12) for _ in range(dice.randint(1, 3)))),
+        settings={name: value for name, value in turn.settings.items() if not name.startswith(("output", "return"))},
+        config=turn.config | dict(seed=dice.randrange(100)),
+        speculates=True,
+        hook=turn.hook if turn.hook == "scales" or not turn.config["trust_hooks"] else None,
+        adapter="first" if turn.adapter == "by row" else turn.adapter,
+        processor=turn.processor if turn.processor in ("prefix function", "guidance") else None,
+        streamer=False,
+        interrupt=None,
+        batch_size=dice.choice([1, 2, 3, 8]),
+    )
 
 
 def _family(dice, seed):

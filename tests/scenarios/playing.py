@@ -1,11 +1,13 @@
 """A scenario played twice, by plain `generate` and with speculation. Any difference is an AssertionError."""
 
+import contextlib
 import logging
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 import transformers as tf
 
@@ -16,8 +18,9 @@ from ..clocks import priced
 from ..logs import swallowed_errors
 from ..oracle import CACHE, INEXACT, REWINDS_EVERY_CACHE, runner_of
 from . import cast
+from .drawing import ENCODER_DECODERS
 
-STATIC_LENGTH = 128
+STATIC_LENGTH = 192
 SLIDING = ("mistral", "gemma3_text", "wide mistral", "gemma4")
 RECURRENT = ("qwen3_5_text", "mamba", "mtp-qwen")
 ATTEND_LATE = ("qwen3_5_text", "lfm2")
@@ -44,9 +47,12 @@ def play(scenario, tell=print):
     theirs, ours = (_cache_arguments(scenario, target) for _ in range(2))
     history, counts = None, Counter()
     for number, turn in enumerate(scenario.turns):
-        inputs = _inputs(scenario, turn, target, history, seed=scenario.seed + number)
         tell(turn)
         with cast.altered(target, turn):
+            if turn.batch_size:
+                _play_batch(scenario, turn, target, ours, drafting, number, counts)
+                continue
+            inputs = _inputs(scenario, turn, target, history, seed=scenario.seed + number)
             try:
                 expected = _call(target.generate, turn, inputs | theirs, number)
             except Exception:
@@ -56,7 +62,11 @@ def play(scenario, tell=print):
             else:
                 actual = _call(target.generate, turn, inputs | ours, number)
             _compare(actual, expected, turn)
+            counts["had rows end apart"] += _ends_apart(turn, expected)
             if CACHE not in ours:
+                if _returns_a_cache(scenario, expected):
+                    caches = ({CACHE: call.output[CACHE]} for call in (actual, expected))
+                    _compare_caches(target, _history(inputs, expected.sequences()), _adapter_names(turn), *caches)
                 continue
             history = _history(inputs, expected.sequences())
             # When a processor raises, plain's cache holds the last token already, and ours need not.
@@ -74,8 +84,16 @@ def _cache_arguments(scenario, target):
     return {"default": {}, "static": dict(cache_implementation="static"), "none": dict(use_cache=False)}[scenario.cache]
 
 
+def _prompts(scenario, turn, seed):
+    start = toys.prompts(32, seed=scenario.seed + 100)["input_ids"][0, : turn.start].tolist()
+    prompts = [start + ids[ids > 0].tolist() for ids in toys.prompts(*turn.lengths, seed=seed)["input_ids"]]
+    return [*prompts[:-1], prompts[0]] if turn.repeats else prompts
+
+
 def _inputs(scenario, turn, target, history, seed):
-    inputs = toys.prompts(*turn.lengths, seed=seed)
+    prompts = _prompts(scenario, turn, seed)
+    ids = torch.tensor([[0] * (max(map(len, prompts)) - len(prompt)) + prompt for prompt in prompts])
+    inputs = dict(input_ids=ids, attention_mask=(ids > 0).long())
     rows = len(turn.lengths)
     if history:
         inputs = {name: torch.cat([history[name], inputs[name]], 1) for name in inputs}
@@ -96,8 +114,15 @@ def _adapter_names(turn):
     return dict(adapter_names=names) if turn.adapter == "by row" else {}
 
 
+def _returns_a_cache(scenario, call):
+    """One that has room for more, and goes on from text alone."""
+    is_text = scenario.prompt != "embeddings" and scenario.family not in (*ENCODER_DECODERS, "llava")
+    return is_text and scenario.cache == "default" and isinstance(call.output, dict) and CACHE in call.output
+
+
 def _history(inputs, ids):
     mask = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"]))
+    mask = mask.repeat_interleave(len(ids) // len(mask), 0)
     return dict(input_ids=ids, attention_mask=torch.nn.functional.pad(mask, (0, ids.shape[1] - mask.shape[1]), value=1))
 
 
@@ -111,23 +136,62 @@ def _call(generate, turn, arguments, seed):
     return Call(output, witness, torch.get_rng_state())
 
 
+def _play_batch(scenario, turn, target, cache, drafting, number, counts):
+    prompts = _prompts(scenario, turn, scenario.seed + number)
+    arguments = cache | turn.settings | cast.Witness(None).arguments(turn)
+    copies, expected = arguments.pop("num_return_sequences", 1), []
+    for place, prompt in enumerate(prompt for prompt in prompts for _ in range(copies)):
+        torch.manual_seed(int(np.random.SeedSequence([turn.config["seed"], place]).generate_state(1, np.uint64)[0]))
+        ids = torch.tensor([prompt])
+        try:
+            output = target.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **arguments)
+        except Exception:
+            counts["refused by plain generate"] += 1
+            return
+        expected.append(output[0, len(prompt) :].tolist())
+    arguments |= dict(speculative_config=turn.config, num_return_sequences=copies, max_batch_size=turn.batch_size)
+    with _judging_errors(scenario, turn, number):
+        model = hf_specsample.enable(target) if scenario.enabled else target
+        results = hf_specsample.generate_batch(model, prompts, progress_bar=False, **arguments, **drafting)
+    assert [result.error or result.generated_tokens for result in results.values()] == expected, "other replies"
+    _judge_stats(scenario, turn, target, counts)
+    counts[f"batches {'padded' if runner_of(target) == 'stock' else 'scheduled'}"] += 1
+
+
+@contextlib.contextmanager
+def _judging_errors(scenario, turn, seed):
+    with priced(**turn.prices, seed=seed), swallowed_errors([]) as errors:
+        yield
+    for record in errors:
+        is_planted = scenario.draft == "raises" and record.exc_info[0] is ZeroDivisionError
+        assert is_planted, logging.Formatter().format(record)
+
+
 def _speculative_call(scenario, turn, target, arguments, seed, counts):
     def generate(**arguments):
         if scenario.enabled:
             return hf_specsample.enable(target).generate(speculative_config=turn.config, **arguments)
         return hf_specsample.generate(target, speculative_config=turn.config, **arguments)
 
-    with priced(**turn.prices, seed=seed), swallowed_errors([]) as errors:
+    with _judging_errors(scenario, turn, seed):
         call = _call(generate, turn, arguments, seed)
-    for record in errors:
-        is_planted = scenario.draft == "raises" and record.exc_info[0] is ZeroDivisionError
-        assert is_planted, logging.Formatter().format(record)
     assert call.witness.ends == turn.streamer
     counts["calls"] += 1
     if call.output is None:
         counts["interrupted"] += 1
-        return call
+    else:
+        _judge_stats(scenario, turn, target, counts)
+    return call
+
+
+def _judge_stats(scenario, turn, target, counts):
     stats = hf_specsample.last_stats(target)
+    if stats.cached_tokens and not scenario.cache.startswith("own"):
+        rows = len(turn.lengths) * turn.settings.get("num_return_sequences", 1)
+        is_unread = turn.start and not turn.repeats and rows == len(turn.lengths) <= stats.cached_tokens / turn.start
+        counts["reused an earlier call's start" if is_unread else "shared a start"] += 1
+    if turn.config.get("prefix_cache") and turn.start and turn is not scenario.turns[0]:
+        counts["asked for prefixes after a change"] += turn.retrains or scenario.adapters
     if stats.fallback:
         assert any(re.search(excuse, stats.fallback) for excuse in _excuses(scenario, turn)), stats.fallback
     counts.update({"fell back": bool(stats.fallback), "kept draft tokens": bool(stats.accepted)})
@@ -139,7 +203,11 @@ def _speculative_call(scenario, turn, target, arguments, seed, counts):
         counts["kept tokens through a trusted hook"] += bool(stats.accepted)
     if scenario.draft in ("head", "self") and not (stats.fallback or turn.config["lookup"]):
         counts[f"kept tokens of {scenario.draft}"] += bool(stats.accepted)
-    return call
+
+
+def _ends_apart(turn, call):
+    padding = (call.sequences()[:, -1] == 0).tolist()
+    return "eos_token_id" in turn.settings and any(padding) and not all(padding)
 
 
 def _excuses(scenario, turn):

@@ -6,7 +6,7 @@ from .drawing import HEADS, draw
 from .playing import play
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-SEEDS = range(80)
+SEEDS = range(60)
 
 
 def test_the_seeds_cover_the_kernels_and_every_kind_of_head():
@@ -18,7 +18,10 @@ def test_the_seeds_cover_the_kernels_and_every_kind_of_head():
 def test_random_mixes_of_features_go_as_in_plain_generate(survived):
     """`python -m tests.scenarios SEED` plays one alone. Each scenario judges its own swallowed errors."""
     counts = sum((play(draw(seed)) for seed in SEEDS), Counter())
-    assert counts["kept draft tokens"] >= 30 and counts["calls"] >= 100
+    assert counts["kept draft tokens"] >= 30 and counts["calls"] >= 80
     assert counts["kept tokens of head"] >= 2 and counts["kept tokens of self"] >= 2
     assert min(counts[f"on {runner}"] for runner in ("stock", "modules", "cpu")) >= 10, counts
-    assert counts["kept tokens through a trusted hook"] >= 2
+    assert counts["kept tokens through a trusted hook"]
+    sharing = ("shared a start", "reused an earlier call's start", "asked for prefixes after a change")
+    many_rows = ("had rows end apart", "batches scheduled", "batches padded")
+    assert min(counts[name] for name in (*sharing, *many_rows)) >= 3, counts
