@@ -38,7 +38,9 @@ def copied(rows, columns, vocab=50, prompt=None):
     starts, wanted = np.array([len(row) for row in rows]), np.ones((len(rows), columns), bool)
     draft = Draft(texts, starts, no_tokens(len(rows), torch.device("cpu")), vocab=vocab, wanted=wanted)
     LookupDrafter().propose(draft)
-    return [tokens[draft.confidence[row] > 0].tolist() if draft.length else [] for row, tokens in enumerate(draft.tokens)]
+    return [
+        tokens[draft.confidence[row] > 0].tolist() if draft.length else [] for row, tokens in enumerate(draft.tokens)
+    ]
 
 
 def test_it_copies_what_followed_the_longest_match():

@@ -29,7 +29,9 @@ class Reading(Drafter):
         for row, text in enumerate(draft.texts):
             first = draft.starts[row] + draft.length - states.shape[1]
             columns = [column for column in range(max(first, 0), text.settled) if scored.real[row, column - first]]
-            self.states[text.index] += [states[row, column - first] for column in columns if text.real(column, column + 1)]
+            self.states[text.index] += [
+                states[row, column - first] for column in columns if text.real(column, column + 1)
+            ]
             assert len(self.states[text.index]) == text.count(text.settled)
 
     def propose(self, draft):

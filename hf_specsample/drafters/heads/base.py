@@ -1,7 +1,7 @@
 """What the drafters of all heads share: tapping the target, and keeping the head's side of each text."""
 
 import contextlib
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -51,6 +51,10 @@ class Context:
     @property
     def count(self) -> int:
         return sum(map(len, self.unread))
+
+    @property
+    def end(self) -> int:
+        return (self.start or 0) + self.count
 
     def states(self) -> Tensor:
         if len(self.unread) > 1:
@@ -149,24 +153,21 @@ class HeadDrafter(Drafter):
     def _of_sibling(self, text: Text, count: int) -> list[Tensor]:
         """The states of its first `count` tokens, which the target did not read, if another row has them."""
         for other, context in self._contexts.items() if count > 0 else ():
-            is_whole = context.start is None and context.count == other.count(min(other.settled, other.prompt))
+            is_whole = context.start is None and context.count == other.count(other.settled)
             if is_whole and shared_length(other.unpadded(other.settled), text.unpadded()) >= count:
                 return [context.states()[:count]]
         return []
 
     def _opened(self, text: Text) -> Context:
-        """Its context, with a row in each store. That begins with what an earlier call left, as far as it holds."""
+        """Its context, with a row in each store. That begins with what another text has left, as far as it holds."""
         context, own = self._contexts[text], self._mirror.of(text, text.settled + 1)
         if context.start is not None:
             return context
         start = self._mirror.column(text, text.settled) - context.count
         if start < 0:  # of tokens that are not known
             context.unread, start = [context.states()[-start:]], 0
-        prefixes = self._options.prefixes
-        held, shared = (None, 0) if prefixes is None else prefixes.longest(own.unpadded())
-        earlier, rows = held or (Context(start=start), [None] * len(self._readers))
-        if shared < start or (earlier.start or 0) + earlier.count < start:
-            earlier, rows = Context(start=start), [None] * len(rows)
+        sources = (held for held in self._sources(own.unpadded(), start) if held[0].end >= start)
+        earlier, rows = next(sources, (Context(start=start), [None] * len(self._readers)))
         unread_from = earlier.start or 0
         context.start = first = min(unread_from, start)
         if start > first:
@@ -176,6 +177,18 @@ class HeadDrafter(Drafter):
             length = 0 if row is None else max(row.length - (unread_from - first), 0)
             reader.join(own, row, length, column=first + ahead)
         return context
+
+    def _sources(self, tokens: np.ndarray, length: int) -> Iterator[tuple[Context, list[Any]]]:
+        """The contexts and rows of texts that begin with `length` of `tokens`: one that has ended, then the others."""
+        if (prefixes := self._options.prefixes) is not None:
+            held, shared = prefixes.longest(tokens)
+            if held and shared >= length:
+                yield held
+        for text, context in self._contexts.items() if length else ():
+            if context.start is not None:
+                own = self._mirror.of(text, text.settled + 1)
+                if shared_length(own.unpadded(), tokens) >= length:
+                    yield context, [reader.rows[own] for reader in self._readers]
 
     def _keep(self, texts: Sequence[Text]) -> None:
         starts = {self._mirror.texts[text]: self._contexts[text].start or 0 for text in texts}

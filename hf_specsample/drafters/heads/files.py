@@ -1,6 +1,5 @@
 """A saved head's config and tensors, read as data. No code that comes with it is ever run."""
 
-import functools
 import json
 import re
 from collections.abc import Mapping
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ...config import is_count
+from ...lazy import lazy
 from ...location import Location
 from ...runners import compat
 
@@ -25,7 +25,7 @@ class Saved(Location):
     def at(cls, location: Location) -> "Saved":
         return cls(location.name, location.trust_remote_code, location.options)
 
-    @functools.cached_property
+    @lazy
     def config(self) -> dict[str, Any]:
         if (path := self.file("config.json")) is None:
             raise OSError(f"{self.name!r} has no config.json, so it holds no head")
@@ -41,7 +41,7 @@ class Saved(Location):
         """That of its largest tensor."""
         return max(self._headers.values(), key=Tensor.numel).dtype
 
-    @functools.cached_property
+    @lazy
     def _headers(self) -> dict[str, Tensor]:
         return self.tensors("meta")
 

@@ -13,7 +13,6 @@ from ...runners import compat
 from ...runners.base import Feed, Runner, Scored
 from ...runners.cuda.pool import GraphedStore
 from ...runners.modules import ModulesRunner, Network, PassCache, Result, Window
-from ...runners.reader import Reader
 from ...runners.store import KVStore
 from ...runners.texts import Text
 from ...runners.views import view_of, with_sdpa
@@ -26,7 +25,8 @@ _LAST = -1
 
 
 class Gemma4Drafter(HeadDrafter):
-    _on_stock: tuple[Any, int]  # the shared keys and values of the stock runner's latest pass, and where that ended
+    # If the latest pass was the stock runner's: its shared keys and values, where it ended, and the cache's length.
+    _on_stock: tuple[Any, int, int] | None = None
     _runner: Runner | None = None
 
     @staticmethod
@@ -46,8 +46,10 @@ class Gemma4Drafter(HeadDrafter):
         super().observe(draft, scored)
         for text in draft.texts:  # it needs only the newest state
             self._contexts[text].unread = [self._contexts[text].states()[-1:]]
-        if scored.outputs is not None:
-            self._on_stock = scored.outputs.shared_kv_states, int(draft.starts[0]) + draft.length
+        self._on_stock = None
+        if (runner := self._options.target().runner).is_lock_step:
+            length = draft.texts[0].settled if runner.store.cache is None else compat.cache_length(runner.store.cache)
+            self._on_stock = scored.outputs.shared_kv_states, int(draft.starts[0]) + draft.length, length
 
     def backlog(self, texts: Sequence[Text]) -> float:
         return 0.0
@@ -55,8 +57,9 @@ class Gemma4Drafter(HeadDrafter):
     def _guesses(self, draft: Draft, contexts: list[Context]) -> Guesses:
         target = self._options.target()
         runner: Runner
-        if target.runner.is_lock_step:
-            store = self._copied_store(draft.texts, target)
+        # A store that has just adopted the cache lacks a window's oldest keys, so it serves only if rows have left.
+        if self._on_stock is not None and all(len(keys) == len(contexts) for keys, _ in self._on_stock[0].values()):
+            store = self._copied_store(draft.texts, *self._on_stock)
             runner, rows = ModulesRunner(self._network(store), store, self._device), store.rows
         else:
             runner, rows = self._guest(target.runner.store), [target.rows[text] for text in draft.texts]
@@ -76,18 +79,19 @@ class Gemma4Drafter(HeadDrafter):
                 self._runner = ModulesRunner(self._network(store), store, compat.input_device(self._target))
         return self._runner
 
+    def _layers(self) -> list[tuple[str, int]]:
+        """The target's, each with its type and the keys that the head sees of it: one more than a window."""
+        return [(kind, size and size + 1) for kind, size in compat.attention_layers(self._target.config) or ()]
+
     def _network(self, store: KVStore) -> Network:
         """The last layer of each type that has keys of its own shares them."""
-        layers = compat.attention_layers(self._target.config) or []
+        layers = self._layers()
         shared = {layers[index][0]: (index, Window(layers[index][1])) for index in sorted(store.layers)}
         head = _without_centroids(with_sdpa(self._head)) if isinstance(store, GraphedStore) else with_sdpa(self._head)
         return functools.partial(_step, head, self._target.get_input_embeddings(), shared)
 
-    def _copied_store(self, texts: Sequence[Text], target: Reader) -> KVStore:
-        """From the stock runner's latest pass."""
-        shared, end = self._on_stock
-        layers = compat.attention_layers(self._target.config) or []
-        length = compat.cache_length(target.runner.store.cache)
+    def _copied_store(self, texts: Sequence[Text], shared: Any, end: int, length: int) -> KVStore:
+        layers = self._layers()
         cache, store = tf.DynamicCache(), KVStore([size and size + 1 for _, size in layers], len(texts))
         for kind, parts in shared.items():
             index, size = next((index, size) for index, (own, size) in enumerate(layers) if own == kind)

@@ -208,3 +208,11 @@ def test_eagle3_steps_over_a_store_are_one_pass_over_a_growing_cache(kind):
         actual = batch.run(ids[:, :end], states=states[:, batch.length : end])
     normed, carried = pair.head(network.embeddings(ids), states, torch.arange(9)[None], None, tf.DynamicCache())
     torch.testing.assert_close((actual.logits, actual.states[CARRIED]), (network.logits(normed), carried), **CLOSE)
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "mtp", "gemma4", "dflash"])
+@pytest.mark.filterwarnings("ignore:hf_specsample is not speculating")
+def test_a_call_with_no_cache(kind):
+    pair, kwargs = toys.pair(kind), dict(prompts(7, 4), max_new_tokens=6, use_cache=False)
+    output = hf_specsample.generate(pair.target, speculative_config=dict(draft_length=2), **pair.arguments, **kwargs)
+    assert torch.equal(output, plain(pair.target, **kwargs))

@@ -26,9 +26,11 @@ def steered(texts, wrong_every=None):
         for row, (reply, start) in enumerate(zip(draft.texts, draft.starts.tolist(), strict=True)):
             ids = torch.cat([torch.from_numpy(reply.unpadded(start)), draft.tokens[row]])
             guesses.append((ids[None], reply.count(start), logits[row, None].float()))
-            text = next(one for one in texts if one[: reply.prompt].tolist() == reply.tokens[: reply.prompt].tolist())
+            prompt = reply.tokens[reply.rows.hidden : reply.prompt].tolist()
+            text = next(one for one in texts if one[: len(prompt)].tolist() == prompt)
+            column = min(start - reply.rows.hidden + draft.length, len(text) - 1)
             is_wrong = wrong_every is not None and len(ids) % wrong_every == 0
-            tokens.append((text[min(start + draft.length, len(text) - 1)] + is_wrong) % logits.shape[-1])
+            tokens.append((text[column] + is_wrong) % logits.shape[-1])
         draft.add(torch.stack(tokens)[:, None], torch.ones(len(tokens), 1))
 
     with mock.patch.object(drafting, "draw", draw):

@@ -179,7 +179,7 @@ def test_a_target_on_another_device():
 
 
 def test_too_little_free_memory(monkeypatch):
-    monkeypatch.setattr(copy_obstacles.psutil, "virtual_memory", lambda: types.SimpleNamespace(available=1000))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(available=1000))
     assert_uses_lookup(llama(), "more than the memory that is free")
 
 

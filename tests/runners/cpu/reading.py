@@ -1,5 +1,6 @@
 """A text's logits from the cpu runner, and from the model's own modules."""
 
+import contextlib
 from array import array
 
 import torch
@@ -8,7 +9,7 @@ import transformers as tf
 from hf_specsample.runners import compat
 from hf_specsample.runners.base import NO_TAPS
 from hf_specsample.runners.choice import on_cpu
-from hf_specsample.runners.cpu.swap import fast_kernels
+from hf_specsample.runners.cpu.swap import fast_kernels, scoring
 from hf_specsample.runners.reader import Reader
 from hf_specsample.runners.store import KVStore
 from hf_specsample.runners.texts import Excerpt, Text, host_mask
@@ -46,13 +47,15 @@ def cpu_runner(model, rows):
 
 @torch.no_grad()
 def logits_of(model, cuts, *, fast=True, lengths=(150, 141)):
-    """Of the real tokens of a left-padded batch, read in passes that end at `cuts`."""
+    """Of the real tokens of a left-padded batch, in passes that end at `cuts`. The first is a prompt's."""
     ids, mask = toys.prompts(*lengths).values()
     spans, logits = zip([0, *cuts], cuts, strict=False), []
     if fast:
         batch = Batch(cpu_runner(model, len(ids)), len(ids), mask)
         with fast_kernels([model]):
-            logits = [batch.run(ids[:, :end], end - start).logits for start, end in spans]
+            for start, end in spans:
+                with scoring() if start else contextlib.nullcontext():
+                    logits.append(batch.run(ids[:, :end], end - start).logits)
     else:
         cache, positions = tf.DynamicCache(config=model.config), (mask.cumsum(1) - 1).clamp(min=0)
         for start, end in spans:

@@ -4,10 +4,11 @@ import sys
 
 import pytest
 import torch
-from hf_specsample.drafters.opening import open_draft
 
+from hf_specsample.drafters.draft_model import DraftModel, DraftOptions
 from hf_specsample.kernels import faults, linear
 from hf_specsample.memory import memory_of
+from hf_specsample.runners.texts import Excerpt, Text
 
 from ... import toys
 from ...kernels.samples import llama
@@ -16,7 +17,7 @@ from ...oracle import SAMPLED, assert_same, plain, speculative
 
 @pytest.fixture
 def pair(monkeypatch):
-    monkeypatch.setattr("hf_specsample.drafters.opening.SMALLEST", 0)
+    monkeypatch.setattr("hf_specsample.drafters.draft_model.SMALLEST", 0)
     return llama(), llama()
 
 
@@ -68,8 +69,8 @@ def test_an_odd_default_dtype_and_device(pair, fused_passes):
     try:
         assert torch.equal(speculative(*pair, **inputs), expected) and fused_passes
         with torch.device("meta"), torch.no_grad():
-            batch, _ = open_draft(pair[0], expected, {}, depth=5, kernels=True, rounds=True)
-            logits = batch.run(expected).logits
+            model = DraftModel(pair[0], DraftOptions(depth=5, kernels=True, may_round=True))
+            logits = model.run(Excerpt.of([Text(expected[0].tolist())], [expected.shape[1]], expected.device)).logits
     finally:
         torch.set_default_dtype(torch.float32)
     assert 8 in memory_of(pair[0]).copies and logits.is_cpu and logits.isfinite().all()

@@ -93,17 +93,18 @@ def test_generate_gives_plain_text(name, fused_passes):
     assert fused_passes and stats.runner == "cpu"
 
 
-@pytest.mark.parametrize("has_units", [False, True])
+@pytest.mark.parametrize(("has_units", "lengths"), [(False, (90,)), (True, (90,)), (True, (90, 70))], ids=str)
 @pytest.mark.parametrize("name", ["llama", "qwen2"])
-def test_with_matrix_units_torch_reads_a_long_prompt_and_the_runner_adopts_it(
-    name, has_units, monkeypatch, fused_passes
+def test_with_matrix_units_torch_reads_a_lone_long_prompt_and_the_runner_adopts_it(
+    name, has_units, lengths, monkeypatch, fused_passes
 ):
     monkeypatch.setattr(stand_ins, "torch_has_matrix_units", lambda dtype: has_units)
-    target, inputs = llama(name), toys.prompts(90, 70)
+    target, inputs = llama(name), toys.prompts(*lengths)
     expected = plain(target, **inputs, **GREEDY, **RECORDED)
     actual = speculative(target, None, config=dict(draft_length=0), **inputs, **GREEDY, **RECORDED)
     assert actual.speculative_stats.runner == "cpu"
-    assert (90 + 70 in [len(states) for _, states, *_ in fused_passes]) != has_units
+    is_ours = sum(lengths) in [len(states) for _, states, *_ in fused_passes]
+    assert is_ours == (not has_units or len(lengths) > 1)
     assert distance(torch.stack(actual.logits), torch.stack(expected.logits)) < 1e-4
     assert actual[CACHE].get_seq_length() == expected[CACHE].get_seq_length()
     drafted = reply(target, toys.perturbed(target, 0.01), 4, inputs, tokens=20)
