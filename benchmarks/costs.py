@@ -18,16 +18,17 @@ from unittest import mock
 import numpy as np
 import torch
 import transformers as tf
-from hf_specsample.drafters.opening import open_draft
-from hf_specsample.runners.batch import Batch
 
 import hf_specsample
+from hf_specsample.drafters.draft_model import DraftModel, DraftOptions
 from hf_specsample.prompts import Example
 from hf_specsample.runners import compat
 from hf_specsample.runners.choice import on_cpu
 from hf_specsample.runners.cpu.obstacles import torch_reads_faster
-from hf_specsample.runners.cpu.swap import fast_kernels
+from hf_specsample.runners.cpu.swap import fast_kernels, scoring
+from hf_specsample.runners.reader import Reader
 from hf_specsample.runners.store import KVStore
+from hf_specsample.runners.texts import Excerpt, Text
 from hf_specsample.tools.text.tables import markdown
 
 from .timer import seconds, timed
@@ -40,7 +41,8 @@ REPEATS = 5
 
 
 def repeated(ids, rows, tokens):
-    return ids.repeat(rows, tokens // ids.shape[1] + 1)[:, :tokens]
+    """Rows begin differently, or what they share would be read only once."""
+    return torch.cat([ids.roll(row, 1) for row in range(rows)]).repeat(1, tokens // ids.shape[1] + 1)[:, :tokens]
 
 
 def cache_of(target, ids, length):
@@ -52,25 +54,38 @@ def cache_of(target, ids, length):
     return cache
 
 
-def target_batch(target, rows=1):
-    return Batch(on_cpu(target, KVStore([size for _, size in compat.attention_layers(target.config)], rows)))
+def excerpt_of(ids):
+    return Excerpt.of([Text(row) for row in ids.tolist()], [ids.shape[1]] * len(ids), ids.device)
 
 
-def draft_batch(draft, ids):
+def target_reader(target, texts, column=0):
+    reader = Reader(on_cpu(target, KVStore([size for _, size in compat.attention_layers(target.config)], len(texts))))
+    for text in texts:
+        reader.join(text, column=column)
+    return reader
+
+
+def draft_model(draft, rows=1):
     """On the runner that a call would give it, which is over an int8 copy unless the draft is tiny."""
-    return open_draft(draft, ids, {}, depth=1, kernels=True, rounds=True)[0]
+    model = DraftModel(draft, DraftOptions(depth=1, height=rows, kernels=True, may_round=True))
+    assert model.runner  # which chooses it now, so that no timing includes that
+    return model
 
 
 def target_after(target, ids, length):
-    runner = target_batch(target).runner
-    runner.store.adopt(cache_of(target, ids, length), np.ones((1, length), bool))
-    return Batch(runner, length)
+    """A reader, and what it has read."""
+    excerpt = excerpt_of(repeated(ids, 1, length))
+    reader = target_reader(target, excerpt.texts, length)
+    reader.runner.store.adopt(cache_of(target, ids, length), np.ones((1, length), bool))
+    return reader, excerpt
 
 
-def pass_seconds(batch, ids, width):
-    length = batch.length
-    taken = seconds(batch.run, repeated(ids, 1, length + width), width)
-    batch.keep(length)
+def pass_seconds(reader, read, ids, width):
+    """Over `width` tokens after `read`. A draft model takes one at a time."""
+    excerpt = Excerpt(read.texts, read.starts, repeated(ids, 1, width))
+    with scoring():
+        taken = seconds(reader.run, excerpt, width) if width > 1 else seconds(reader.run, excerpt)
+    reader.keep({read.texts[0]: int(read.starts[0])})
     return taken
 
 
@@ -107,13 +122,13 @@ def passes(target, draft, ids):
             return run_timed(others, stock_product, *args, **kwargs)
 
         with mock.patch.object(threads, "run_leading", run), mock.patch.object(linear, "product", product):
-            return pass_seconds(batch, ids, width), sum(layers), sum(others)
+            return pass_seconds(*read, ids, width), sum(layers), sum(others)
 
     stock_run, stock_product = threads.run_leading, linear.product
     totals, shares, order = defaultdict(list), defaultdict(list), list(WIDTHS * REPEATS)
     random.Random(0).shuffle(order)  # on some CPUs a wide pass slows the next one down
     with fast_kernels([target]):
-        batch = target_after(target, ids, CONTEXTS[0])
+        read = target_after(target, ids, CONTEXTS[0])
         for width in order:
             (total, layers, others), (_, small, _) = timed_pass(width, idle=False), timed_pass(width, idle=True)
             totals[width].append(total)
@@ -133,43 +148,50 @@ def run_timed(times, function, *args, **kwargs):
 def context(target, draft, ids):
     times = defaultdict(lambda: defaultdict(list))
     with fast_kernels([target]):
-        batches = {length: target_after(target, ids, length) for length in CONTEXTS}
+        reads = {length: target_after(target, ids, length) for length in CONTEXTS}
         for length in CONTEXTS * REPEATS:
             for width in (1, 5):
-                times[f"The target over {width}"][length].append(pass_seconds(batches[length], ids, width))
-    batches.clear()
+                times[f"The target over {width}"][length].append(pass_seconds(*reads[length], ids, width))
+    reads.clear()
     caches = {length: cache_of(target, ids, length) for length in CONTEXTS}
     for length in CONTEXTS * 3:
         times["The target over 1, in PyTorch"][length].append(torch_step_seconds(target, ids, caches[length]))
     for length in CONTEXTS:
-        batches[length] = draft_batch(draft, ids)
-        batches[length].run(repeated(ids, 1, length))
+        model, excerpt = draft_model(draft), excerpt_of(repeated(ids, 1, length))
+        model.run(excerpt)
+        reads[length] = model, excerpt
     for length in CONTEXTS * 10 * REPEATS:
-        times["A draft step"][length].append(pass_seconds(batches[length], ids, 1))
+        times["A draft step"][length].append(pass_seconds(*reads[length], ids, 1))
     rows = [[name, *(f"{1000 * median(taken):.1f}" for taken in own.values())] for name, own in times.items()]
     print(markdown([["Milliseconds, after", *map(str, CONTEXTS)], *rows]))
 
 
 def prompt(target, draft, ids):
     def rates(name, model, reader):
-        """`reader` gives the function that reads some ids, so that setting it up is not timed."""
+        """`reader` gives a function that reads some ids, so that setting it up is not timed."""
         weights = sum(weight.numel() for weight in model.model.layers.parameters())
-        reader(ids)(ids)
-        taken = [seconds(reader(text), text) for text in (repeated(ids, *shape) for shape in PROMPTS)]
+        reader(ids)()
+        taken = [seconds(reader(repeated(ids, *shape))) for shape in PROMPTS]
         own = (rows * tokens * weights / part / 1e9 for (rows, tokens), part in zip(PROMPTS, taken, strict=True))
         return [name, *(f"{rate:.0f}" for rate in own)]
 
-    def in_torch(_):
-        return functools.partial(target, logits_to_keep=1)
+    def in_torch(text):
+        return functools.partial(target, text, logits_to_keep=1)
 
     def as_in_a_call(text):
-        return in_torch(text) if torch_reads_faster(target, text.shape[1]) else target_batch(target, len(text)).run
+        if len(text) == 1 and torch_reads_faster(target, text.shape[1]):
+            return in_torch(text)
+        excerpt = excerpt_of(text)
+        return functools.partial(target_reader(target, excerpt.texts).run, excerpt)
+
+    def as_a_draft(text):
+        return functools.partial(draft_model(draft, len(text)).run, excerpt_of(text))
 
     rows = [["Billions of multiply-adds a second", *(f"{rows} x {tokens}" for rows, tokens in PROMPTS)]]
     rows.append(rates("The target, in PyTorch", target, in_torch))
     with fast_kernels([target]):
         rows.append(rates("The target", target, as_in_a_call))
-    rows.append(rates("The int8 draft", draft, lambda text: draft_batch(draft, text).run))
+    rows.append(rates("The int8 draft", draft, as_a_draft))
     print(markdown(rows))
     inputs, weight = (torch.ones(lines, 2048, dtype=target.dtype) for lines in (512, 8192))
     taken = median(seconds(torch.nn.functional.linear, inputs, weight) for _ in range(REPEATS))
