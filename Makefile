@@ -37,7 +37,7 @@ test-aarch64: $(READY)
 # EAGLE-3 against the speculators package, which needs an older transformers. -p fails where a test would skip.
 test-speculators: $(READY) $(OLDEST) $(SPECULATORS)
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/$(SPECULATORS):$(CURDIR)/$(OLDEST) \
-		$(BIN)/python -m pytest -q -p speculators tests/heads/test_against_speculators.py
+		$(BIN)/python -m pytest -q -p speculators tests/drafters/heads/test_against_speculators.py
 
 # lm-evaluation-harness and TRL on a model with an attached draft. Downloads 1 GB of models.
 test-callers: $(CALLERS)/.ready

@@ -40,7 +40,7 @@ SHAPES = {
 TINY = shape(96, 128, 2, 2, 1, 500), shape(64, 96, 1, 4, 2, 500)
 STATIC = {"cache_implementation": "static"}  # on a GPU, `generate` then compiles its steps
 HEAD_VOCAB = 32000  # as in the published heads for Llama 3
-WAYS = ("compiled-plain", "undrafted", "head", "draft", "compiled-assisted", "eager")
+WAYS = ("compiled-plain", "head", "draft", "compiled-assisted", "eager")
 # Our rounds do without cuDNN's attention. The baselines would spend minutes on its plans for each new shape.
 _NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -91,7 +91,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="check the script itself, with tiny models on the CPU")
     parser.add_argument("--shapes", choices=SHAPES, default="8b")
-    parser.add_argument("--ways", choices=WAYS, nargs="+", default=WAYS, help="what runs beside plain `generate`")
+    parser.add_argument("--ways", choices=WAYS, nargs="+", default=WAYS, help="beside plain and undrafted")
     parser.add_argument("--agreement", type=values.fraction, default=0.8, help="the chance that a draft token is right")
     parser.add_argument("--lengths", type=values.positive_int, nargs="+", default=[4], metavar="K")
     parser.add_argument("--tokens", type=values.checked(int, lambda n: n >= 32, "an integer >= 32"), default=200)
@@ -116,11 +116,9 @@ def _modes(target: Any, draft: Any, args: argparse.Namespace) -> list[Mode]:
         modes = plan([tuned(name, {"assistant_model": model})], ("auto",), args.lengths, do_sample=False)
         return [Switched(**vars(mode), graphs=graphs) for mode in modes if mode.draft]
 
-    modes = [PLAIN]
+    modes = [PLAIN, OFF]  # ours with no draft is graphed too
     if "compiled-plain" in args.ways:
         modes.append(Mode("compiled plain", arguments=STATIC))
-    if "undrafted" in args.ways:
-        modes.append(Switched(**vars(OFF), graphs=True))
     if "head" in args.ways:
         modes += ours("head", scripted_head(target, args.agreement, min(HEAD_VOCAB, target.config.vocab_size)))
     if "draft" in args.ways:
@@ -135,7 +133,7 @@ def _modes(target: Any, draft: Any, args: argparse.Namespace) -> list[Mode]:
 def _first_calls(target: Any, modes: list[Mode], call: dict[str, Any]) -> dict[str, float]:
     """The seconds that each of our modes takes longer in its first call than in its second, from no graphs."""
     extra = {}
-    for mode in (mode for mode in modes if isinstance(mode, Switched) and mode.graphs and mode.kind != "fixed"):
+    for mode in (mode for mode in modes if mode.kind in ("off", "auto") and getattr(mode, "graphs", True)):
         hf_specsample.disable(target)
         first, second = (time_call(target, mode, call, 0).seconds for _ in range(2))
         extra[mode.name] = first - second

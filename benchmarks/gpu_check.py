@@ -42,7 +42,7 @@ def _speed(*arguments: str) -> list[str]:
     return ["-m", "benchmarks.gpu", "--repeats=1", *arguments, "--json"]
 
 
-_MAIN_WAYS = ("--ways", "compiled-plain", "undrafted", "head", "draft")
+_MAIN_WAYS = ("--ways", "compiled-plain", "head", "draft")
 PARTS = [  # the most important first
     Part("8b", 200, _speed("--shapes=8b", "--tokens=100", *_MAIN_WAYS)),
     Part("tests", 110, _TESTS),

@@ -63,7 +63,8 @@ class Rounds:
         """One pass over prompts, of about `budget` tokens at most. The first token of each waits for nothing else."""
         self._planner.begin()
         texts, ends = self._target.next_prompts(self.unread, budget, waits=not self._is_in_step)
-        self.unread = [text for text in self.unread if text not in texts or ends[texts.index(text)] < text.prompt]
+        read = dict(zip(texts, ends, strict=True))
+        self.unread = [text for text in self.unread if read.get(text, -1) < text.prompt]
         draft = self._empty_draft(texts, np.array(ends, np.int64), 0)
         scored = self._target.read(draft)
         self._vocab = scored.logits.shape[-1]
@@ -100,12 +101,12 @@ class Rounds:
         self.let_go()
 
     def _verify(self, draft: Draft, scored: Scored) -> Iterator[Column]:
-        spoilt = scored.logits.amax().isnan() if draft.length else None
+        highest = scored.logits.amax() if draft.length else None
         pairs = enumerate(zip(draft.texts, draft.starts, strict=True))
         due = [index for index, (text, start) in pairs if start >= text.prompt and not text.rows.done]  # type: ignore[attr-defined]
         for part in parts_of(draft, due, lambda index, reply: max(reply.rows.length - draft.starts[index], 0)):
             try:
-                for column in walk(part, scored, draft.drafter, spoilt, self._target.ranks, in_step=self._is_in_step):
+                for column in walk(part, scored, draft.drafter, highest, self._target.ranks, in_step=self._is_in_step):
                     yield column
                     # The user's code has run. If it changed the target, the later columns are the old model's.
                     if not column.rows.done and self._target.has_changed():
@@ -143,7 +144,8 @@ class Rounds:
         for drafter in self._drafters:
             for reply in ended[::-1]:
                 drafter.leave(reply)
-        self.replies, self.unread = ([one for one in own if one not in ended] for own in (self.replies, self.unread))
+        gone = set(ended)
+        self.replies, self.unread = ([one for one in own if one not in gone] for own in (self.replies, self.unread))
         self._requests = list(dict.fromkeys(reply.rows for reply in self.replies))
 
     def _forget_ahead(self) -> None:
@@ -175,7 +177,8 @@ class Rounds:
         """The rows of this round, and the column at which each one's draft begins."""
         if self._is_in_step:
             return self.replies, np.full(len(self.replies), self._common_column())
-        replies = [reply for reply in self.replies if reply not in self.unread and self._may_go_on(reply)]
+        unread = set(self.unread)
+        replies = [reply for reply in self.replies if reply not in unread and self._may_go_on(reply)]
         replies.sort(key=lambda reply: self._target.reader.rows[reply].index)  # type: ignore[attr-defined]
         return replies, np.array([len(reply.tokens) for reply in replies])
 

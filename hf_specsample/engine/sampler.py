@@ -61,8 +61,11 @@ class Sampler:
 
         return Choice(*self._run(step, self._for_draft, part, part.length, graphs, logits, *noise))
 
-    def verify(self, part: Part, logits: Tensor, columns: range, spoilt: Tensor | None, graphs: Any = None) -> Verdict:
-        """Judge those `columns` of the draft by their `logits`, [rows, n, vocab], with one transfer from the device."""
+    def verify(self, part: Part, logits: Tensor, columns: range, highest: Tensor | None, graphs: Any = None) -> Verdict:
+        """Judge those `columns` of the draft by their `logits`, [rows, n, vocab], with one transfer from the device.
+
+        `highest` is as for `walk`.
+        """
         decided = part.decided
         decided = None if decided is None else decided[:, columns.start : columns.stop + 1]
         chances = []
@@ -75,17 +78,17 @@ class Sampler:
             chances += [part.fresh(Randomness.exponential, logits.shape[2], logits.device)]
 
         def step(
-            process: Callable[[Tensor], Tensor], logits: Tensor, tokens: Tensor, spoilt: Tensor, *chances: Tensor
+            process: Callable[[Tensor], Tensor], logits: Tensor, tokens: Tensor, highest: Tensor, *chances: Tensor
         ) -> Any:
             scores = process(logits := logits.to(torch.float32, copy=True))
             if self.shares_noise and self.is_stateful:  # a processor that draws random numbers draws them first
                 chances = (part.noise(columns, logits),)
             verdict = self._judge(tokens[:, columns.start : columns.stop], decided, scores, *chances)
-            table = [spoilt.expand(len(tokens), 1), tokens, *verdict]
+            table = [highest.isnan().expand(len(tokens), 1), tokens, *verdict]
             return torch.cat([column.long() for column in table], 1), logits, scores
 
-        spoilt = part.tokens.new_zeros(()) if spoilt is None else spoilt.to(logits.device)
-        inputs, graphs = (logits, part.tokens, spoilt, *chances), graphs if decided is None else None
+        highest = logits.new_zeros(()) if highest is None else highest.to(logits.device)
+        inputs, graphs = (logits, part.tokens, highest, *chances), graphs if decided is None else None
         table, logits, scores = self._run(step, self.processors, part, columns.stop - 1, graphs, *inputs)
         rows = self._ranks.agree(table).tolist()
         first, invalid = 2 + part.length, len(columns)

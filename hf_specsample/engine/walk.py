@@ -36,23 +36,24 @@ class Spoilt(Exception):
 
 
 def walk(
-    part: Part, scored: Scored, drafter: str, spoilt: Tensor | None, ranks: Ranks, *, in_step: bool
+    part: Part, scored: Scored, drafter: str, highest: Tensor | None, ranks: Ranks, *, in_step: bool
 ) -> Iterator[Column]:
     """`in_step` says that the rows of a request were all fed from one column, and must have one pass's logits for each.
 
     The whole draft is judged at once, unless a processor keeps state: it must never see a prefix that is then rejected.
+    `highest` is the greatest logit of a pass with a draft, which shows any NaN.
     """
     sampler, requests = part.sampler, part.requests
     first, width = max(requests[0].length - part.starts[0], 0), min(part.length + 1, scored.logits.shape[1])
     span = 1 if sampler.is_stateful else max(width - first, 1)
     if sampler.is_stateful:
         requests[0].noise.give_back()  # a processor that draws random numbers must find them in their usual order
-        if spoilt is not None and ranks.agree(spoilt):
+        if highest is not None and ranks.agree(highest.isnan()):
             raise Spoilt
     logits = part.of(scored.logits).to(part.tokens.device)
     for start in range(first, width, span):
         judged = logits if span == logits.shape[1] else logits[:, start : start + span]
-        verdict = sampler.verify(part, judged, range(start, start + span), spoilt, scored.graphs)
+        verdict = sampler.verify(part, judged, range(start, start + span), highest, scored.graphs)
         if verdict.is_spoilt:
             raise Spoilt
         _decide(part, verdict, start, drafter)

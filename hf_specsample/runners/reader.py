@@ -1,8 +1,8 @@
 """Texts on a runner: how far each has been read, and reading the start that several share only once."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -68,27 +68,35 @@ class Reader:
         None joins once the others have a `budget` of tokens to read.
         """
         worth = _WORTH_A_PASS[device.type == "cpu"]
-        wave = {text: text.unpadded(text.prompt) for text in texts if text in self.rows}
-        held = {text: text.unpadded(read) for text, read in self.read.items()}
-        for text in (text for text in texts if text not in wave):
-            unread = [len(tokens) - self.rows[other].length for other, tokens in wave.items()]
-            if budget is not None and sum(unread) >= budget:
+        wave = [text for text in texts if text in self.rows]
+        # Only texts that begin with the same `worth` tokens are compared.
+        held: dict[bytes, list[tuple[Row, np.ndarray]]] = defaultdict(list)
+        coming: dict[bytes, list[np.ndarray]] = defaultdict(list)
+        for text, read in self.read.items():
+            held[(tokens := text.unpadded(read))[:worth].tobytes()].append((self.rows[text], tokens))
+        for text in wave:
+            coming[(tokens := text.unpadded(text.prompt))[:worth].tobytes()].append(tokens)
+        unread = [text.count(text.prompt) - self.rows[text].length for text in wave]
+        total, longest = sum(unread), max(unread, default=0)
+        for text in [text for text in texts if text not in self.rows]:
+            if budget is not None and total >= budget:
                 break
             tokens = text.unpadded(text.prompt)
-            wanted = tokens[:-1]  # the last is read in any case, for its logits
-            sources: list[tuple[Any, int]] = [(self.rows[other], shared_length(wanted, held[other])) for other in held]
-            sources = [source for source in sources if source[1] >= worth]
+            wanted, start = tokens[:-1], tokens[:worth].tobytes()  # the last is read in any case, for its logits
+            sources = [(row, shared_length(wanted, other)) for row, other in held[start] if len(wanted) >= worth]
             sources += [] if self._prefixes is None else [self._prefixes.longest(wanted)]
             like, length = max(sources, key=lambda source: source[1], default=(None, 0))
+            own = len(tokens) - length
             if waits and wave:
-                could_copy = max(shared_length(wanted, other) for other in wave.values()) - length
-                unread.append(len(tokens) - length)
-                padding = 0 if self.runner.skips_padding else max(unread) * len(unread) - sum(unread)
-                if could_copy >= worth or padding > _PADDING_PASSES * worth:
+                could_copy = own > worth and any(shared_length(wanted, one) >= length + worth for one in coming[start])
+                padding = 0 if self.runner.skips_padding else max(longest, own) * (len(wave) + 1) - total - own
+                if could_copy or padding > _PADDING_PASSES * worth:
                     continue
             self.join(text, like, length)
-            wave[text] = tokens
-        return list(wave)
+            wave.append(text)
+            coming[start].append(tokens)
+            total, longest = total + own, max(longest, own)
+        return wave
 
     def run(self, excerpt: Excerpt, logits: int = 1, taps: Taps = NO_TAPS, states: Tensor | None = None) -> Scored:
         """A pass over what is unread of `excerpt`. The rest is as in a `Feed`, whose rows end together."""

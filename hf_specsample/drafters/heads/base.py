@@ -233,6 +233,8 @@ def _without_padding(states: Tensor, text: Text, end: int, is_fed: np.ndarray) -
     real[max(len(states) - end, 0) :] = text.real(max(end - len(states), 0), end)
     if not is_fed.all():
         real &= is_fed[: len(states)]
+    if real.all():
+        return states
     first = int(real.argmax()) if real.any() else len(real)
     return (
         states[first:] if real[first:].all() else states[upload(torch.from_numpy(np.flatnonzero(real)), states.device)]

@@ -32,9 +32,10 @@ def test_the_gpu_check_passes_in_its_tiny_mode_and_says_what_it_is(tmp_path, cap
     assert {case["outcome"] for case in tests["results"]} <= {"passed", "skipped"}
     assert any(case["measured"].get("waits a round") == "1" for case in tests["results"])
     modes = {mode["name"]: mode for mode in speed["results"]["modes"]}
-    assert modes.keys() >= {"plain", "compiled plain", "assisted (eager)", "K=4 (compiled)"}
+    assert modes.keys() >= {"plain", "compiled plain", "assisted (eager)", "off"}
     assert all(mode["matches_plain"] for name, mode in modes.items() if name != "plain")
-    assert len({modes[f"K=4 ({name})"]["acceptance_rate"] for name in ("eager", "graphed", "graphed head")}) == 1
+    assert len({modes[f"K=4 ({name})"]["acceptance_rate"] for name in ("eager", "draft", "head")}) == 1
+    assert speed["results"]["first_call_extra_seconds"].keys() == {"off", "auto (head)", "auto (draft)"}
     text = capsys.readouterr().out
     assert "SCRIPTED" in text and "not GPU figures" in text and "without a CUDA graph" not in text
 
