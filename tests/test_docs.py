@@ -1,5 +1,6 @@
 """The code in the README and the manual runs, and their links lead somewhere."""
 
+import itertools
 import re
 import shlex
 from pathlib import Path
@@ -61,10 +62,29 @@ def test_the_readmes_commands(with_toys, capsys):
     assert float(tokens_per_round) > 2
 
 
-def test_the_manuals_own_drafter(monkeypatch):
-    names = {"__name__": "hf_specsample.drafters.repeat", "__package__": "hf_specsample.drafters"}
-    exec("\n".join(blocks("docs/architecture.md", "python")), names)
-    names["test_repetition"](monkeypatch)
+@pytest.mark.parametrize(("folder", "test"), [("drafters", "test_repetition"), ("runners", "test_math")])
+def test_the_manuals_own_drafter_and_back_end(folder, test, monkeypatch):
+    code = blocks("docs/architecture.md", "python")
+    ((module, tests),) = [pair for pair in itertools.pairwise(code) if f"def {test}(" in pair[1]]
+    names = {"__name__": f"hf_specsample.{folder}.new", "__package__": f"hf_specsample.{folder}"}
+    exec(module + tests, names)
+    names[test](monkeypatch)
+
+
+def test_the_python_of_the_page_on_batches():
+    (model, draft), tokenizer = toys.pair(), toys.tokenizer()
+    texts = [tokenizer.decode(range(5, end)) for end in (12, 30)]
+    names = dict(hf_specsample=hf_specsample, model=model, draft=draft, tokenizer=tokenizer, texts=texts)
+    exec("\n".join(blocks("docs/batches.md", "python")).replace("=256", "=8"), names)
+    assert list(names["results"]) == ["req_0", "req_1"] and all(names["replies"])
+    model.generate(torch.tensor(names["prompts"][1:]), max_new_tokens=2)
+    assert hf_specsample.last_stats(model).cached_tokens == len(names["prompts"][1]) - 1
+
+
+def test_every_option_and_stat_is_in_the_reference():
+    page = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    fields = [*vars(hf_specsample.SpeculativeConfig()), *vars(hf_specsample.SpeculativeStats())]
+    assert [name for name in fields if f"`{name}`" not in page] == []
 
 
 def test_the_worked_round():
