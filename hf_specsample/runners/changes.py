@@ -101,11 +101,14 @@ class Watch:
         ]
 
 
-class _Identity(weakref.ref):
+class _Identity:
     """Equal to another of the same living object, whatever that object's own `==` does."""
 
+    def __init__(self, value: Any) -> None:
+        self._value = weakref.ref(value)  # not a base class: Python 3.11 can crash in freeing deeply nested ones
+
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and self() is not None and self() is other()
+        return isinstance(other, _Identity) and self._value() is not None and self._value() is other._value()
 
     def __hash__(self) -> int:
         return 0
