@@ -35,7 +35,7 @@ class SpeculativeConfig:
         trust_hooks: Your word that the hooks on the target treat every token alike, and may see rejected ones. Without
             it, a target with a hook of yours decodes a token at a time.
         prefix_cache: True keeps keys and values between calls, for prompts that begin alike. Write to no weight
-            through `.data` meanwhile. None keeps them only within one `generate_batch`, and in the server.
+            through `.data` meanwhile. None keeps them only within one `generate_batch`.
     """
 
     draft_length: int | Literal["auto"] = "auto"

@@ -9,8 +9,9 @@ import torch
 
 from ..config import SpeculativeConfig
 from ..runners import compat, obstacles
-from ..runners.base import Prepared, Row, Taps
+from ..runners.base import Prepared, Row, Scored, Taps
 from ..runners.caches import StockCache, layers
+from ..runners.changes import Watch
 from ..runners.check import SelfCheck, windows_within
 from ..runners.choice import Choice, choose
 from ..runners.cpu.obstacles import torch_reads_faster
@@ -20,6 +21,7 @@ from ..runners.stock import StockRunner
 from ..runners.store import LOOK_BACK, KVStore
 from ..runners.texts import Excerpt, Text, extended, host_mask
 from .limits import Limits
+from .request import Request
 from .rows import LONGEST_LEAD, Reply
 from .target import Target
 
@@ -32,25 +34,29 @@ class CallTarget(Target):
 
     def __init__(
         self,
+        request: Request,
         call: Prepared,
         replies: Sequence[Reply],
         device: torch.device,
-        options: SpeculativeConfig,
-        *args: Any,
-        **kwargs: Any,
+        taps: Taps,
+        longest: int,
+        *,
+        meets_users_code: bool,
     ) -> None:
-        """`device` is that of the call's ids. The rest is a `Target`'s, from its taps on."""
-        self._call, self._replies, self._options = call, replies, options
+        """`device` is that of the call's ids. `meets_users_code` says that some runs between its passes."""
+        self._meets_users_code = meets_users_code
+        self._call, self._replies, self._options = call, replies, request.config
         self._prompt = replies[0].prompt
         self._max_length = max(reply.rows.ending.max_length for reply in replies)
         self._cached = compat.cached_columns(*call, self._prompt)
-        self._stock = self._stock_runner(compat.cache_in(call.kwargs), self._cached, kwargs["longest"])
-        super().__init__(call.model, Reader.holding(self._stock, replies, self._cached), *args, **kwargs)
+        self._stock = self._stock_runner(compat.cache_in(call.kwargs), self._cached, longest)
+        super().__init__(call.model, Reader.holding(self._stock, replies, self._cached), taps, request.stats, longest)
         self.device = device
         self._check = SelfCheck(call)
         self._passed_over = ""
         self._adopted: tuple[np.ndarray, int] | None = None  # on a store: the cache's mask, and its surplus
         self._left: dict[Text, tuple[Row, int]] = {}  # rows that have ended, each with its columns
+        self._watch: Watch | None = None
         self._is_prepared = self._has_changed = False
 
     @property
@@ -76,6 +82,12 @@ class CallTarget(Target):
                 except KeyboardInterrupt:
                     self._give_back()  # the cache would be lost
                     raise
+
+    def read(self, prompts: Excerpt) -> Scored:
+        scored = super().read(prompts)
+        if self._meets_users_code and not (self._watch or self._has_changed):  # a first pass may set attributes
+            self._watch = Watch(self._model)
+        return scored
 
     def prepare(self) -> None:
         if self._has_changed:

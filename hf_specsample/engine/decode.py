@@ -73,8 +73,9 @@ def run_call(
     request.stats.verification = sampler.rule
     drafting = Drafting(request, call, len(replies), lambda: target.reader)
     meets_users_code = sampler.is_stateful or output.runs_users_code
-    options = dict(longest=drafting.longest, meets_users_code=meets_users_code)
-    target: CallTarget = CallTarget(call, replies, device, request.config, drafting.taps, request.stats, **options)
+    target: CallTarget = CallTarget(
+        request, call, replies, device, drafting.taps, drafting.longest, meets_users_code=meets_users_code
+    )
     is_compiled = compat.runs_compiled(*call)
     planner = drafting.planner(sampler, device, is_compiled=is_compiled)
     in_step = output.records or len(outputs) > 1

@@ -50,11 +50,8 @@ class NeedsLockStep(Exception):
 class Scheduler:
     """Call it from one thread, with gradients off and the kernels on."""
 
-    def __init__(self, request: Request, job: Job, call: Prepared, height: int, length: int, *, watches: bool) -> None:
-        """`job` and `call` are like those to come. It takes `height` rows at a time, of up to `length` tokens each.
-
-        `watches` says that code of the user's runs between its passes.
-        """
+    def __init__(self, request: Request, job: Job, call: Prepared, height: int, length: int) -> None:
+        """`job` and `call` are like those to come. It takes `height` rows, of up to `length` tokens each."""
         model, options, stats = call.model, request.config, request.stats
         self._request, self._call, self._height = request, call, height
         self._device = compat.input_device(model)
@@ -70,7 +67,7 @@ class Scheduler:
         runner = choice.back_end.open(model, KVStore(compat.cache_windows(compat.cache_in(call.kwargs)), height))
         prefixes = new_prefixes(model, most_entries=recent) if recent else None
         reader: Reader = Reader(runner, prefixes_of(model) if options.prefix_cache else prefixes)
-        self._target = Target(model, reader, drafting.taps, stats, longest=drafting.longest, meets_users_code=watches)
+        self._target = Target(model, reader, drafting.taps, stats, drafting.longest)
         self._planner = drafting.planner(self._sampler(job), self._device)
         self._rounds = Rounds(self._target, drafting.drafters, self._planner, stats, isolates=True)
 

@@ -1,12 +1,10 @@
 """The target: it reads prompts, scores drafts, and says how long those may be."""
 
 from collections.abc import Sequence
-
-import torch
+from typing import Any
 
 from ..runners import compat
 from ..runners.base import Scored, Taps
-from ..runners.changes import Watch
 from ..runners.cpu.swap import scoring
 from ..runners.ranks import Ranks
 from ..runners.reader import Reader
@@ -16,27 +14,19 @@ from .limits import Limits
 
 
 class Target:
-    """Over a store that is ours alone. `CallTarget` adds what a call of `generate` needs."""
+    """Over a store that is ours alone, and with no code of the user's between its passes.
 
-    def __init__(
-        self,
-        model: torch.nn.Module,
-        reader: Reader,
-        taps: Taps,
-        stats: SpeculativeStats,
-        *,
-        longest: int,
-        meets_users_code: bool,
-    ) -> None:
-        """`longest` is the most tokens in a draft. `meets_users_code` says that some runs between its passes."""
+    `CallTarget` adds what a call of `generate` needs.
+    """
+
+    def __init__(self, model: Any, reader: Reader, taps: Taps, stats: SpeculativeStats, longest: int) -> None:
+        """`longest` is the most tokens in a draft."""
         self.reader = reader
         self.device = compat.input_device(model)  # of the ids
         self.ranks = Ranks(model)
         self.fallback: str | None = None  # why no more drafts may be scored
         self._model, self._taps, self._stats, self._longest = model, taps, stats, longest
         self._limits = Limits(model)
-        self._needs_watch = meets_users_code
-        self._watch: Watch | None = None
 
     def next_prompts(self, texts: Sequence[Text], budget: int | None, *, waits: bool) -> tuple[list[Text], list[int]]:
         """Which of the unread `texts` go into the next pass, and up to which column. `waits` is as for a wave."""
@@ -52,10 +42,7 @@ class Target:
         return wave, ends
 
     def read(self, prompts: Excerpt) -> Scored:
-        scored = self._run(prompts, 1)
-        if self._needs_watch:  # not before: a first pass may set attributes
-            self._watch, self._needs_watch = Watch(self._model), False
-        return scored
+        return self._run(prompts, 1)
 
     def prepare(self) -> None:
         """Before each round."""
@@ -90,8 +77,6 @@ class Target:
 
     def has_changed(self) -> bool:
         """Whether the user's code has just changed the model. Logits from before then no longer hold."""
-        if self._watch is not None and self._watch.has_changed():
-            raise RuntimeError("a processor or criterion changed the model, which other prompts are using")
         return False
 
     def _run(self, excerpt: Excerpt, logits: int) -> Scored:

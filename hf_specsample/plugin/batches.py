@@ -105,13 +105,14 @@ class Answers:
         height = min(self._most_rows or rows_that_fit(request, length), len(waiting))
 
         def scheduler(job: Job, call: Prepared) -> Scheduler:
-            return Scheduler(request, job, call, height, length, watches=self._has_users_code)
+            return Scheduler(request, job, call, height, length)
 
         opened = None
-        with contextlib.suppress(NeedsLockStep), self._working():
-            opened = with_job(self._stock, self.model, longest.ids, 0, scheduler, **self._kwargs)
+        if not self._has_users_code:  # which may change the model, so each prompt then gets a call of its own
+            with contextlib.suppress(NeedsLockStep), self._working():
+                opened = with_job(self._stock, self.model, longest.ids, 0, scheduler, **self._kwargs)
         if opened is None:
-            yield from self._in_padded_batches(waiting, prompts, height)
+            yield from self._in_padded_batches(waiting if height > 1 else deque(sorted(waiting)), prompts, height)
         else:
             yield from self._scheduled(opened, deque(sorted(waiting)), prompts)
         memory_of(self.model).stats = request.stats

@@ -47,7 +47,8 @@ class KVStore:
         It has room for `height` rows before it must grow. A sliding layer holds `look_back` tokens more than its
         window, for a rewind past the latest `keep`.
         """
-        self.windows, self.height, self.look_back = tuple(windows), height, look_back
+        self.windows = tuple(windows) if any(windows) else ()  # so that stores which are alike compare equal
+        self.height, self.look_back = height, look_back
         self.rows: list[Any] = []
         self.layers: dict[int, Layer] = {}
         self.layouts = {window: Layout(0, np.zeros(height, np.int64)) for window in sorted({FULL, *windows})}

@@ -234,6 +234,23 @@ def test_a_users_processor_sees_one_prompt_at_a_time():
     assert ours == theirs
 
 
+@pytest.mark.filterwarnings("ignore:hf_specsample")
+def test_a_processor_that_changes_the_weights_acts_as_in_plain_calls_one_after_another():
+    def changing(target):
+        calls = []
+
+        def change(ids, scores):
+            calls.append(None)
+            if len(calls) == 3:
+                target.load_state_dict(toys.causal_lm(seed=1).state_dict())
+            return scores
+
+        return dict(logits_processor=[change], **ENDS)
+
+    (target, draft), twin, inputs = toys.pair(), toys.causal_lm(), prompts(40) * 2
+    assert replies(target, inputs, draft, **changing(target)) == alone(twin, inputs, **changing(twin))
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
