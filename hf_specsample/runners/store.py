@@ -47,8 +47,7 @@ class KVStore:
         It has room for `height` rows before it must grow. A sliding layer holds `look_back` tokens more than its
         window, for a rewind past the latest `keep`.
         """
-        self.windows = tuple(windows) if any(windows) else ()  # so that stores which are alike compare equal
-        self.height, self.look_back = height, look_back
+        self.windows, self.height, self.look_back = tuple(windows), height, look_back
         self.rows: list[Any] = []
         self.layers: dict[int, Layer] = {}
         self.layouts = {window: Layout(0, np.zeros(height, np.int64)) for window in sorted({FULL, *windows})}
@@ -71,7 +70,7 @@ class KVStore:
             self._clear(row.index)
         self._used = max(self._used, len(self.rows))
         self.keep(row, 0)
-        length = 0 if like is None or like.store.windows != self.windows else min(length, like.length)
+        length = min(length, like.length) if like is not None and _sliding(like.store) == _sliding(self) else 0
         if length and like.store.holds(like, length):
             wanted = {window: _oldest(length - self.look_back, window) for window in self.layouts}
             self._set_firsts(row, {window: max(first, _first_of(like, window)) for window, first in wanted.items()})
@@ -230,6 +229,10 @@ class KVStore:
             for part, own in zip(layer[:2], home[:2], strict=True):
                 own[row.index, :, : length - first] = part[source.index, :, first - offset : length - offset]
         row.length = row.settled = length
+
+
+def _sliding(store: KVStore) -> dict[int, int]:
+    return {layer: window for layer, window in enumerate(store.windows) if window != FULL}
 
 
 def _first_of(row: Any, window: int) -> int:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+import transformers as tf
 
 import hf_specsample
 from hf_specsample.runners import prefixes
@@ -45,6 +46,8 @@ def test_a_start_is_read_once_over_calls(runner, sizes):
     assert reused(target, draft, prompt(72, 73), **SAMPLED) == 40
     assert reused(target, draft, prompt(70, 71)) == 41  # the last is read for its logits
     assert reused(target, draft, prompt(70, 71), COUPLED) == 0
+    output = speculative(target, draft, config=KEEPING, **RECORDED, **prompt(74), past_key_values=tf.DynamicCache())
+    assert output.speculative_stats.cached_tokens == 40
 
 
 @on_a_store
