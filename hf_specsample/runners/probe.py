@@ -68,6 +68,8 @@ class Probe:
             reader.runner.store.adopt(cache, extended(mask, length))
         trial = Trial(reader, self.prompt)
         trial.run(ids)
+        if back_end is not None and max(reader.runner.store.layers, default=0) >= len(self._cache.layers):
+            raise IndexError("it adds layers to its cache, which we could not give back")
         return trial
 
     def why_not_like_the_call(self) -> str | None:

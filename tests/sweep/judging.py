@@ -81,9 +81,10 @@ def working_model(kind):
     return fallback
 
 
-def speculative(target, draft, drafting, case):
+def speculative(target, draft, drafting, case, **settings):
     torch.manual_seed(0)
-    options = dict(assistant_model=None if drafting == "lookup" else draft, speculative_config=DRAFTING[drafting])
+    config = DRAFTING[drafting] | settings
+    options = dict(assistant_model=None if drafting == "lookup" else draft, speculative_config=config)
     with priced(step=0.15, column=0.05, jitter=0.3):
         return hf_specsample.generate(target, **options, **COMMON | case)
 
@@ -127,7 +128,7 @@ def on_tapes(target, draft):
     with taped(), mock.patch.multiple(pool, _FEWEST_SLOTS=16, _HEADROOM=2):
         for case, drafting in ((UNPADDED, "fixed"), (PADDED, "tuned")):
             if (expected := plain(target, **case)) is not None:
-                actual = speculative(target, draft, drafting, case)
+                actual = speculative(target, draft, drafting, case, fast_kernels=False)  # a tape cannot record those
                 if fault := difference(actual, expected) or actual.speculative_stats.fallback:
                     return Result(WRONG, f"on tapes, {drafting}: {fault}")
     return Result(SPECULATES, graphed=hf_specsample.last_stats(target).runner)
