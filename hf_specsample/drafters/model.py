@@ -56,7 +56,10 @@ class ModelDrafter(Drafter):
             self._model.leave(self._mirror.drop(text))
 
     def backlog(self, texts: Sequence[Text]) -> float:
-        return sum(min(self._unread(text), self._context or len(text.tokens)) for text in texts) * self._relative_size()
+        unread = sum(min(self._unread(text), self._context or len(text.tokens)) for text in texts)
+        prompts = [text.unpadded(text.prompt) for text in texts if not (self._has_read(text) or self._known[text])]
+        repeated = sum(map(len, prompts)) - sum({prompt.tobytes(): len(prompt) for prompt in prompts}.values())
+        return max(unread - repeated, 0) * self._relative_size()  # samples of one prompt read it once
 
     def needs_lock_step(self) -> bool:
         return self._model.is_lock_step

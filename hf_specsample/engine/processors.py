@@ -92,4 +92,6 @@ def _top_p(warper: Any, ids: Tensor, scores: Tensor) -> Tensor:
     numpy_can_read = scores.is_cpu and scores.dtype == torch.float32 and not scores.requires_grad
     fast = numpy_can_read and scores.shape[1] >= _WORTH_A_FAST_PATH
     removed = outside_nucleus(scores, warper.top_p, warper.min_tokens_to_keep) if fast else None
+    if fast and removed is None and len(scores) > 1:  # most rows have no tie at the cut
+        return torch.cat([_top_p(warper, ids, row) for row in scores.split(1)])
     return warper(ids, scores) if removed is None else scores.masked_fill(removed, warper.filter_value)

@@ -166,6 +166,7 @@ class Rounds:
             in_step=self._is_in_step,
             rows_run_ahead=not any(sampler.is_stateful for sampler in samplers),
             by_row=may_discard and not self._is_in_step and self._target.reader.runner.skips_padding,
+            waits_for_all=not self._isolates,
         )
 
     def _common_column(self) -> int:

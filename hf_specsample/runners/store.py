@@ -1,5 +1,7 @@
 """The KV store: keys and values in buffers with spare room, where every row has its own length."""
 
+import math
+import mmap
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from .base import Row
 FULL = 0  # the window of a layer that keeps every token
 
 _SPARE_SLOTS = 256  # at least; and an eighth of a longer text
+_LARGE = 1 << 20  # bytes
 LOOK_BACK = 32
 
 
@@ -247,7 +250,10 @@ def _oldest(position: int, window: int) -> int:
 def _empty_layer(keys: Tensor, values: Tensor, layout: Layout) -> Layer:
     def room_for(states: Tensor) -> Tensor:
         shape = len(layout.firsts), states.shape[1], layout.slots, states.shape[3]
-        return torch.zeros(shape, dtype=states.dtype, device=states.device)
+        if not states.is_cpu or (size := math.prod(shape) * states.itemsize) < _LARGE:
+            return torch.zeros(shape, dtype=states.dtype, device=states.device)
+        # Fresh pages are zeros, and those of spare slots then take neither time nor memory.
+        return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=states.dtype).view(shape)
 
     with torch.inference_mode(False):  # or they could not be written to outside that mode
         return Layer(room_for(keys), room_for(values), layout)

@@ -163,7 +163,7 @@ class TunedPlanner(Planner):
         """
         if self._is_by_row():
             chances = np.where(np.arange(draft.room) < draft.length, chances, 0.0)
-            options, rows = worth.surest_first(self._reaches(chances, draft))
+            options, rows = self._surest_first(chances, draft)
             count = int((options.gains - self._prices(options))[-1].argmax())
             count = max(count, self._probe.length if self._probe else 0)
             return np.bincount(rows[:count], minlength=self._rows)
@@ -218,10 +218,14 @@ class TunedPlanner(Planner):
 
     def _options(self, chances: np.ndarray, draft: Draft) -> worth.Options:
         if self._is_by_row():
-            return worth.surest_first(self._reaches(chances, draft))[0]
+            return self._surest_first(chances, draft)[0]
         if self._pricing.in_step and self._rows > 1:
             return worth.whole_columns(self._reach(chances, draft) * self._known.trust, self._tokens(draft))
         return worth.whole_columns(self._reaches(chances, draft).mean(0), self._tokens(draft))
+
+    def _surest_first(self, chances: np.ndarray, draft: Draft) -> tuple[worth.Options, np.ndarray]:
+        reaches = self._reaches(chances, draft)
+        return worth.surest_first(reaches * worth.urgency(draft.starts) if self._pricing.waits_for_all else reaches)
 
     def _is_by_row(self) -> bool:
         return self._pricing.by_row and self._rows > 1

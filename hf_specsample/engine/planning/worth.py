@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+_SAFE_LEAD = 4.0  # tokens; a row that is so far ahead is seldom the last to end
+_LEAST_URGENCY = 0.2  # its tokens still save their own arithmetic, and the rows behind it may end early
+
 
 class Options(NamedTuple):
     """The passes that could score a draft. Axis 0 is the number of columns drafted, and axis 1 a way to cut those."""
@@ -39,6 +42,12 @@ def surest_first(reaches: np.ndarray) -> tuple[Options, np.ndarray]:
     is_drafted = np.pad(order % room < np.arange(room + 1)[:, None], ((0, 0), (1, 0)))
     gains = (is_drafted * np.append(0.0, reaches.flat[order])).cumsum(1) / rows
     return Options(gains, rows + is_drafted.cumsum(1)), order // room
+
+
+def urgency(lengths: np.ndarray) -> np.ndarray:
+    """[rows, 1], what a token is worth to each row of those `lengths`, where all wait for the last. Its mean is 1."""
+    weights = _LEAST_URGENCY + np.exp((lengths.min() - lengths) / _SAFE_LEAD)
+    return (weights / weights.mean())[:, None]
 
 
 def left_for_next(gains: np.ndarray, pass_price: float, width_prices: np.ndarray) -> np.ndarray:
