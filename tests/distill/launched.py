@@ -27,4 +27,5 @@ def train(folder, processes):
 
 if __name__ == "__main__":
     torch.save(train(sys.argv[1], 2), Path(sys.argv[1], f"rank{os.environ['RANK']}.pt"))
-    torch.distributed.destroy_process_group()
+    torch.distributed.barrier()
+    os._exit(0)  # now and then, gloo's threads abort a process whose interpreter shuts down

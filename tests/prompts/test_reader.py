@@ -134,8 +134,8 @@ def test_parquet_and_saved_data_sets(tmp_path, monkeypatch):
 
 
 def test_only_a_hub_name_goes_to_the_hub(monkeypatch):
-    asked = []
-    monkeypatch.setattr(datasets, "load_dataset", lambda *name, split: asked.append((*name, split)) or PROMPTS)
+    asked, rows = [], datasets.Dataset.from_dict({"prompt": PROMPTS})
+    monkeypatch.setattr(datasets, "load_dataset", lambda *name, split: asked.append((*name, split)) or rows)
     assert read_examples("someone/chats:short", split="test") == EXPECTED
     with pytest.raises(ValueError, match=r"data/a\.jsonl: no such file"):
         read_examples("data/a.jsonl", split="test")
