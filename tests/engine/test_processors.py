@@ -37,6 +37,14 @@ def test_top_p_sorts_indices_only_when_the_cut_splits_a_tie(monkeypatch, top_p, 
     assert processed[0].isfinite().nonzero()[:, 0].tolist() == kept
 
 
+def test_rows_with_and_without_ties_at_the_cut_equal_the_stock_top_p():
+    scores = torch.randn(6, 4096, generator=torch.Generator().manual_seed(0))
+    scores[::2] = scores[::2].round()
+    warper = tf.TopPLogitsWarper(0.9)
+    assert [outside_nucleus(row[None], 0.9, 1) is None for row in scores] == [True, False] * 3
+    assert torch.equal(apply([warper], None, scores), warper(None, scores))
+
+
 def test_fast_top_p_passes_nan_on():
     scores, warper = torch.full((1, 5000), torch.nan), tf.TopPLogitsWarper(0.9)
     assert apply([warper], None, scores).isnan().any()

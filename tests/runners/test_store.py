@@ -243,3 +243,15 @@ def test_transformers_carries_on_from_a_cache_that_a_runner_has_filled():
     runner.run(Feed(runner.store.rows, ids[:, :17], real := np.ones((1, 17), bool)))
     runner.store.to_cache(cache, runner.store.rows, real)
     torch.testing.assert_close(model(ids[:, 17:], **{CACHE: cache}).logits, model(ids).logits[:, 17:], **CLOSE)
+
+
+def test_buffers_of_fresh_pages_hold_what_ordinary_ones_do(monkeypatch):
+    def filled():
+        kv = store_of(WINDOWS, 2)
+        write(kv, kv.rows[1], list(range(300)))
+        write(kv, kv.rows[1], list(range(300)))
+        return [layer[:2] for layer in kv.layers.values()]
+
+    ordinary = filled()
+    monkeypatch.setattr(store, "_LARGE", 1)
+    torch.testing.assert_close(filled(), ordinary, rtol=0, atol=0)
