@@ -37,7 +37,7 @@ class Memory:
     # Of a target: every model that has drafted for it.
     drafted_by: MutableSet[nn.Module] = field(default_factory=weakref.WeakSet)
     no_room: str | None = None  # why the plan that placed it has no room for a 4-bit copy
-    graphs: Any = None  # the pool of its stores and graphs
+    graphs: dict[int, Any] = field(default_factory=dict)  # the pools of its stores and graphs, by the layers that run
     prefixes: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # by its role: its state, and the cache for that
 
 

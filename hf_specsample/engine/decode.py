@@ -82,7 +82,7 @@ def run_call(
     rounds = Rounds(target, drafting.drafters, planner, request.stats, in_step=in_step, isolates=isolates)
     for rows in outputs:
         rounds.add(rows)
-    avoids_cudnn = device.type == "cuda" and not is_compiled  # compiled passes have few shapes
+    avoids_cudnn = compat.input_device(call.model).type == "cuda" and not is_compiled  # which has few shapes
     columns = contextlib.closing(_after_the_prompt(rounds.to_the_end(), avoids_cudnn))
     with target.running(), compat.room_for_more_graphs(is_compiled=is_compiled), columns as committed:
         for column in committed:

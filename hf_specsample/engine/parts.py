@@ -40,7 +40,7 @@ class Part:
         if self._is_whole:
             return values
         whole = values.new_zeros(len(self._draft.texts), *values.shape[1:]) if whole is None else whole
-        return whole.index_copy_(0, self._index, values)
+        return whole.index_put_((self._index,), values)
 
     @lazy
     def tokens(self) -> Tensor:

@@ -51,9 +51,10 @@ def walk(
         if highest is not None and ranks.agree(highest.isnan()):
             raise Spoilt
     logits = part.of(scored.logits).to(part.tokens.device)
+    graphs = scored.graphs if logits.device == scored.logits.device else None  # the ids may be on the host
     for start in range(first, width, span):
         judged = logits if span == logits.shape[1] else logits[:, start : start + span]
-        verdict = sampler.verify(part, judged, range(start, start + span), highest, scored.graphs)
+        verdict = sampler.verify(part, judged, range(start, start + span), highest, graphs)
         if verdict.is_spoilt:
             raise Spoilt
         _decide(part, verdict, start, drafter)

@@ -46,7 +46,7 @@ def disable(model: Model) -> Model:
     memory = memory_of(compat.base_model(model))
     for owner in (model, *memory.drafted_by):
         own = memory_of(compat.base_model(owner))
-        own.graphs, own.prefixes = None, {}
+        own.graphs, own.prefixes = {}, {}
     memory.drafts.clear()
     memory.copies.pop(4, None)
     memory.card_copy.clear()

@@ -1,5 +1,6 @@
 """Where weights are and how they are multiplied: accelerate's hooks, sharding and precision."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -79,3 +80,10 @@ def execution_device(module: torch.nn.Module) -> Any:
 
 def clear_cublas_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
+
+
+def leave_graph_pool(handle: Any) -> None:
+    """After a capture has failed, some releases of torch would go on allocating as for a graph."""
+    end = getattr(torch._C, "_cuda_endAllocateToPool", None) or vars(torch._C)["_cuda_endAllocateCurrentStreamToPool"]
+    with contextlib.suppress(RuntimeError):  # it has left already
+        end(torch.cuda.current_device(), handle)

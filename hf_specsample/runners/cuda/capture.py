@@ -1,6 +1,7 @@
 """Capturing a function over fixed buffers as a graph. Only `record` needs a GPU."""
 
 import contextlib
+import gc
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -66,18 +67,19 @@ def record(step: Step, device: torch.device, pool: MemoryPool) -> Step:
     graph = torch.cuda.CUDAGraph()
     with lock(), torch.cuda.device(device):  # a process captures one graph at a time
         if pool.handle is None:
+            torch.cuda.empty_cache()  # a capture can neither use cached blocks nor free them
             pool.handle, pool.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         pool.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(pool.stream):
             step()  # libraries set themselves up for a stream on first use
             pool.stream.synchronize()
-            with _own_workspace():
+            with _own_workspace(), _no_collection():
                 with _other_generator():
                     graph.capture_begin(pool.handle, capture_error_mode="thread_local")
                 try:
                     outputs = step()
                 finally:
-                    graph.capture_end()
+                    _end(graph, pool)
         torch.cuda.current_stream().wait_stream(pool.stream)
 
     def replay() -> tuple[Tensor, ...]:
@@ -85,6 +87,26 @@ def record(step: Step, device: torch.device, pool: MemoryPool) -> Step:
         return outputs
 
     return replay
+
+
+def _end(graph: torch.cuda.CUDAGraph, pool: MemoryPool) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        compat.leave_graph_pool(pool.handle)
+        raise
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """To free another graph meanwhile would spoil the capture."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @contextlib.contextmanager

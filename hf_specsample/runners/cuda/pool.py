@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ...memory import lock, memory_of
+from .. import compat
 from ..changes import fingerprint
 from ..store import FULL, KVStore
 from .graphs import Graphs
@@ -113,15 +114,16 @@ def state_of(owner: nn.Module, *borrowed: nn.Module) -> Hashable:
     return fingerprint(owner), *(tensor.data_ptr() for tensor in (*modules.parameters(), *modules.buffers()))
 
 
-def pool_of(owner: nn.Module, state: Hashable) -> Pool:
-    memory = memory_of(owner)
+def pool_of(owner: Any, state: Hashable) -> Pool:
+    """A view of a model's first layers shares its memory, and has a pool of its own."""
+    pools, depth = memory_of(owner).graphs, len(compat.attention_layers(owner.config) or ())
     with lock():
-        if memory.graphs is None or memory.graphs.state != state:
-            memory.graphs = Pool(state)
+        if depth not in pools or pools[depth].state != state:
+            pools[depth] = Pool(state)
             # `to("cpu")` tells nobody, but it does free the old weights.
-            pool = weakref.ref(memory.graphs)
+            pool = weakref.ref(pools[depth])
             weakref.finalize(next(owner.parameters()).untyped_storage(), lambda: (own := pool()) and own.stores.clear())
-        return memory.graphs
+        return pools[depth]
 
 
 def power_of_two(least: int) -> int:

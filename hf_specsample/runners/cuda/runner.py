@@ -104,7 +104,8 @@ def why_not_captured(*parts: Any) -> str | None:
     kinds = {type(module) for module in modules.modules()} - {nn.ModuleList}
     if any(map(users_modules, parts)) or not all(map(compat.is_upstream, functions_behind(kinds))):
         return "a graph would freeze the code that was added to it"
-    if len({weight.device for weight in modules.parameters()}) > 1:
+    devices = {weight.device for weight in modules.parameters()}
+    if len(devices) > 1 or torch.device("meta") in devices:  # as offloaded ones say
         return "its weights are not all on one GPU"
     if compat.routes_to_experts(modules):
         return "in a graph, experts would be gathered for each token"

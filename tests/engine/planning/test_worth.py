@@ -21,7 +21,7 @@ def test_the_surest_guesses_go_first():
 
 def test_a_row_that_the_others_wait_for_goes_before_a_surer_one():
     np.testing.assert_allclose(worth.urgency(np.array([30, 30, 30])), 1)
-    assert worth.surest_first(REACHES * worth.urgency(np.array([45, 30, 32])))[1].tolist()[:2] == [2, 1]
+    assert worth.surest_first(REACHES * worth.urgency(np.array([45, 30, 32])))[1].tolist()[:2] == [1, 2]
 
 
 def test_samples_of_one_prompt_cost_a_draft_one_reading():

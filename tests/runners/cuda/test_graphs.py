@@ -4,6 +4,7 @@ import gc
 import threading
 import weakref
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -27,9 +28,13 @@ def course(target, draft, config=COUPLED, **kwargs):
     return output.tolist(), hf_specsample.last_stats(target).accepted_by_position
 
 
+def stores_of(model):
+    return [kept for own in memory_of(model).graphs.values() for kept in own.stores]
+
+
 def assert_graphed(target, draft, **kwargs):
     stats = assert_same(target, draft, **CALL | kwargs)
-    assert stats.runner == "cuda" and (draft is None or memory_of(draft).graphs.stores)
+    assert stats.runner == "cuda" and (draft is None or stores_of(draft))
     return stats
 
 
@@ -78,6 +83,21 @@ def test_later_calls_capture_nothing_whatever_their_mode_prompt_or_temperature(t
     assert len(tapes) == count
 
 
+def test_an_early_exit_and_its_target_both_keep_their_graphs(tapes):
+    target, counts = toys.causal_lm(), []
+    for _ in range(3):
+        assert_graphed(target, None, only_ours=dict(assistant_early_exit=1), gains=False)
+        counts.append(len(tapes))
+    assert counts[1] == counts[2] and len(stores_of(target)) == 2
+
+
+@pytest.mark.filterwarnings("ignore:hf_specsample")
+def test_a_wholly_offloaded_target_is_not_captured(tapes):
+    target, draft = toys.pair()
+    stats = assert_same(accelerate.cpu_offload(target, torch.device("cpu")), draft, **CALL)
+    assert "not all on one GPU" in stats.runner
+
+
 def test_the_default_call_in_bfloat16_on_a_used_model_keeps_its_graphs(tapes):
     target, draft = (model.bfloat16() for model in toys.pair(noise=0))
     with priced():
@@ -106,7 +126,7 @@ def test_the_graphs_are_bounded(tapes, small_buffers, monkeypatch, bound, value)
     monkeypatch.setattr(graphs, bound, value)
     target, draft = toys.pair()
     assert_graphed(target, draft, max_new_tokens=40)
-    (kept,) = memory_of(target).graphs.stores
+    (kept,) = stores_of(target)
     assert len(tapes) > 8 and all(len(own._graphs) == 1 for own in (kept.sampling, *kept._graphs.values()))
 
 
@@ -204,7 +224,7 @@ def test_a_target_in_4_bits_is_graphed(tapes, tmp_path, monkeypatch):
 def test_graphs_and_their_stores_are_freed(tapes, end):
     models = list(toys.pair())
     assert_graphed(*models)
-    stores = [weakref.ref(kept) for model in models for kept in memory_of(model).graphs.stores]
+    stores = [weakref.ref(kept) for model in models for kept in stores_of(model)]
     assert len(stores) == 2
     tapes.clear()
     if end == "disable":

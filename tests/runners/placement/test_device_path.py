@@ -120,6 +120,15 @@ def test_a_processor_that_reads_the_device_is_counted(cuda):
     assert all(any(wait.startswith("item") for wait in waits) for waits, _ in rounds)
 
 
+def test_records_are_where_the_ids_are(cuda, monkeypatch):
+    monkeypatch.delenv(capture.SWITCH)
+    target, draft = map(place, toys.pair())
+    call = dict(toys.prompts(), max_new_tokens=24, output_scores=True, return_dict_in_generate=True)
+    with cuda, taped():
+        output = hf_specsample.generate(target, **call, assistant_model=draft, num_assistant_tokens=1)
+        assert output.speculative_stats.runner == "cuda" and len({scores.device for scores in output.scores}) == 1
+
+
 @pytest.mark.parametrize("draft_device", ["cuda:0", "cuda:1", "cpu", None])
 def test_the_seed_gives_plain_text_wherever_the_draft_is(cuda, draft_device):
     target, draft = toys.pair()
