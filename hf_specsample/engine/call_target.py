@@ -201,7 +201,8 @@ class CallTarget(Target):
             reader.join(reply, row, row.length, column=columns)
         if any(reader.read.get(reply, 0) < self._prompt for reply in replies) or length < self._prompt:
             length = self._cached  # the call was cut short before its first token
-        reader.keep({reply: min(reply.settled, length) if length > self._cached else length for reply in reader.rows})
+        # An interrupt at the first token comes before the prompt counts as settled.
+        reader.keep({reply: min(max(reply.settled, self._prompt), length) for reply in reader.rows})
         if length and (behind := [reply for reply in replies if reader.read[reply] < length]):
             reader.run(Excerpt.of(behind, [length] * len(behind), self.device))  # the padding of rows that had ended
         real, surplus = self._adopted

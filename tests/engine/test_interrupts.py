@@ -224,3 +224,19 @@ def test_ctrl_c_in_the_self_check_leaves_no_verdict_and_no_trace(passes_before):
         speculative(target, draft, config=TRUSTING, streamer=tape, **{CACHE: cache}, **toys.prompts(7), **GREEDY)
     assert (len(tape.chunks), cache.get_seq_length()) == (2, 7)
     assert_carries_on(target, draft, cache, tape)
+
+
+@pytest.mark.parametrize("runner", ["modules", "cpu"], indirect=True)
+def test_ctrl_c_at_the_first_token_leaves_what_the_cache_held(runner, sizes):
+    class Interrupting(Tape):
+        def put(self, tokens):
+            if tokens.ndim == 1:
+                raise KeyboardInterrupt
+
+    (target, draft), inputs, cache = toys.pair(**sizes), toys.prompts(9, 9), tf.DynamicCache()
+    with torch.no_grad():  # so that reading those tokens again would give other keys
+        target(inputs["input_ids"][:, :6].flip(1), **{CACHE: cache})
+    before = cache.layers[-1].keys.clone()
+    with pytest.raises(KeyboardInterrupt):
+        speculative(target, draft, streamer=Interrupting(), **inputs, **{CACHE: cache})
+    assert cache.get_seq_length() == 9 and torch.equal(cache.layers[-1].keys[:, :, :6], before)

@@ -70,8 +70,10 @@ def play(scenario, tell=print):
                 continue
             history = _history(inputs, expected.sequences())
             # When a processor raises, plain's cache holds the last token already, and ours need not.
-            if turn is scenario.turns[-1] or (expected.output is None and turn.interrupt[0] == "processor"):
-                _compare_caches(target, history, _adapter_names(turn), ours, theirs)
+            may_lag = expected.output is None and turn.interrupt[0] == "processor"
+            if turn is scenario.turns[-1] or may_lag:
+                if not (may_lag and turn.hook):  # the hook would meet that token in another pass
+                    _compare_caches(target, history, _adapter_names(turn), ours, theirs)
                 break
     return counts
 
