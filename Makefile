@@ -28,7 +28,8 @@ test: $(READY)
 
 # The tests again, on the oldest supported transformers.
 test-oldest: $(READY) $(OLDEST)
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/pytest -q
+	$(IN_PARALLEL) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/$(OLDEST) \
+		$(BIN)/pytest -q -p xdist --numprocesses=2 --dist=loadfile
 
 # The kernels on an emulated 64-bit ARM. It needs qemu-user.
 test-aarch64: $(READY)
