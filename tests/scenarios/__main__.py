@@ -6,6 +6,7 @@ import sys
 import traceback
 import warnings
 from collections import Counter
+from dataclasses import replace
 
 import transformers as tf
 
@@ -13,6 +14,12 @@ from benchmarks.tape import taped
 
 from .drawing import draw
 from .playing import play
+
+
+def for_tapes(scenario):
+    """A tape cannot record the CPU kernels, and a GPU that holds the target has no use for a 4-bit copy."""
+    turns = tuple(replace(turn, config=turn.config | {"fast_kernels": False}) for turn in scenario.turns)
+    return replace(scenario, turns=turns, draft="copy" if scenario.draft == "self" else scenario.draft)
 
 
 def main():
@@ -30,7 +37,7 @@ def main():
         story = []
         try:
             with taped() if options.taped else contextlib.nullcontext():
-                counts += play(draw(seed), story.append)
+                counts += play(for_tapes(draw(seed)) if options.taped else draw(seed), story.append)
         except Exception:
             wrong.append(seed)
             print(*story, traceback.format_exc(limit=-5), sep="\n", flush=True)

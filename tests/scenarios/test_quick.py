@@ -6,7 +6,7 @@ from .drawing import HEADS, draw
 from .playing import play
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-SEEDS = range(60)
+SEEDS = range(100)
 
 
 def test_the_seeds_cover_the_kernels_and_every_kind_of_head():

@@ -11,7 +11,7 @@ from . import templates
 
 _DISTRIBUTION = "hf_specsample"
 _PACKAGE = Path(__file__).parents[2]
-_FOR_COMMANDS_ONLY = {"rich"}  # an export runs none
+_FOR_COMMANDS_ONLY = {"filelock", "rich"}  # an export runs none
 _LICENSE = "apache-2.0"
 _TAGS = ["speculative-decoding", "speculative-sampling"]
 

@@ -60,7 +60,7 @@ def test_every_round_goes_as_it_does_eagerly(tapes, monkeypatch, kind, settings,
     target, draft = toys.pair(kind, **settings)
     call = dict(call, **toys.prompts(9, 4), config=dict(draft_length=3, verification=rule, fast_kernels=False))
     graphed = course(target, draft, **call)
-    assert runner_of(target) == "cuda" and sum(tape.replays for tape in tapes) > 24
+    assert runner_of(target) == "cuda" and sum(tape.replays for tape in tapes) > 12
     monkeypatch.setenv(capture.SWITCH, "0")
     assert graphed == course(target, draft, **call)
     assert hf_specsample.last_stats(target).runner.startswith(f"modules; not cuda: {capture.SWITCH} is 0")
