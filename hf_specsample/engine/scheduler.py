@@ -28,7 +28,7 @@ from .rows import Rows
 from .sampler import Sampler
 from .target import Target
 
-_PIECE = {True: 256, False: 2048}  # tokens of prompts between two rounds, on a CPU and elsewhere
+_PIECE = {True: 1024, False: 2048}  # tokens of prompts between two rounds, on a CPU and elsewhere
 _RECENT_PROMPTS = 4  # that are kept after their replies, unless the prefix cache is on
 
 

@@ -20,7 +20,7 @@ LLAMA_FAMILY = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3
 STOCK_SDPA = sdpa_attention_forward
 _OURS = __name__.partition(".")[0]
 _QUANTISERS = ("bitsandbytes", "compressed_tensors", "torchao", "optimum", "hqq", "gptqmodel", "awq", "auto_round")
-_UPSTREAM = {_OURS, "torch", "transformers", "kernels", "accelerate", "peft", *_QUANTISERS}
+_UPSTREAM = {_OURS, "torch", "transformers", "kernels", "accelerate", "peft", "trl", *_QUANTISERS}
 _UTILITIES = {*sys.stdlib_module_names, "huggingface_hub", "safetensors", "typing_extensions"}
 _LLAMA_SOURCES = {f"transformers.models.{kind}.modeling_{kind}": prefix for kind, prefix in LLAMA_FAMILY.items()}
 
