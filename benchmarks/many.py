@@ -75,6 +75,8 @@ def prompts(jobs: Jobs, ways: Sequence[str]) -> None:
             run(way, [prompt[-8 - index :] for index, prompt in enumerate(chosen[:2])], 8)
             tokens, seconds = timed(run, way, chosen, jobs.tokens)
             print(f"{way}, {name}: {tokens} tokens in {seconds:.1f} s, {tokens / seconds:.1f} a second", flush=True)
+            if way != "plain":
+                print(f"  {hf_specsample.last_stats(jobs.target)}")
 
 
 def growth(jobs: Jobs, ways: Sequence[str]) -> None:

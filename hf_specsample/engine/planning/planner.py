@@ -31,7 +31,7 @@ class Pricing(NamedTuple):
     in_step: bool = False  # all rows advance as far as the slowest
     rows_run_ahead: bool = True  # in lock-step, one that accepts more than the others keeps that for later
     by_row: bool = False  # each row can have a length of its own, and pays only for that
-    waits_for_all: bool = False  # no row takes the place of one that ends, so the slowest sets the number of passes
+    waits_for_all: bool = True  # no row takes the place of one that ends, so the slowest sets the number of passes
 
 
 class Planner:

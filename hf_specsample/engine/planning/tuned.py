@@ -178,11 +178,18 @@ class TunedPlanner(Planner):
     def _repays(self, drafter: Guarded, chances: np.ndarray, draft: Draft) -> bool:
         """Whether the tokens still to come can repay the time that `drafter` needs to catch up on the text."""
         reading = drafter.backlog(draft.texts) * self._reading_rate(drafter)
+        if not self._pricing.waits_for_all:  # every row that joins brings a backlog, so each must repay its own
+            reading = self._for_all_rows(drafter, draft) * self._reading_rate(drafter)
         if reading <= self._plain:
             return True
         gains, tokens = self._options(chances, draft)
         step = step_seconds(self._known.steps[drafter.name])
         return reading <= self._to_come(draft) * worth.seconds_saved(gains, step, self._known.scoring.seconds(tokens))
+
+    def _for_all_rows(self, drafter: Guarded, draft: Draft) -> float:
+        """The backlog, if every row were like those that have one."""
+        backlogs = np.array([drafter.backlog([text]) for text in draft.texts])
+        return self._rows * float(backlogs[backlogs >= backlogs.mean() / 2].mean())
 
     def _to_come(self, draft: Draft) -> float:
         """For a row, on average."""
