@@ -177,6 +177,8 @@ class CallTarget(Target):
 
     def _why_stock_cannot_score(self) -> str | None:
         cache, rows = self.cache, len(self._replies)
+        if self._call.config.prefill_chunk_size and self._cached and self._surplus() > 0:  # the mask is then too short
+            return "with prefill_chunk_size, this transformers reads a cache's tokens again"
         reason = None if self._options.trust_hooks else obstacles.in_hooks(self._model)
         if reason := reason or obstacles.in_call(self._call, cache) or self._check.of_stock(cache, rows):
             return reason

@@ -214,6 +214,8 @@ def _ends_apart(turn, call):
 
 def _excuses(scenario, turn):
     """Patterns for the fallbacks that docs/compatibility.md allows this call."""
+    if "prefill_chunk_size" in turn.settings:
+        yield "reads a cache's tokens again"
     static = "static" in scenario.cache
     if turn.hook and not turn.config["trust_hooks"]:
         yield "a hook"
