@@ -2,6 +2,7 @@
 
 It needs torch, transformers, accelerate and pytest, and about 24 GB of GPU memory for the 8B shape.
 Each part runs in a process of its own, under a time limit, and the report is written after each.
+If the last parts run out of time, run them alone with --parts.
 """
 
 import argparse

@@ -1,4 +1,12 @@
-"""Greedy calls of other engines, each in a process of its own. docs/performance.md says what their folder holds."""
+"""Greedy calls of other engines, each in a process of its own.
+
+`openvino_genai` must be importable, and their folder holds:
+
+    build/bin/                  llama-speculative-simple and llama-bench, built with GGML_NATIVE=ON
+    target.gguf, draft.gguf     the target in F16, and the draft in Q8_0
+    target-q4.gguf              the target in Q4_0, by llama-quantize
+    openvino-target/, -draft/   what LLMPipeline(file, "CPU", enable_save_ov_model=True) saves beside a copy of each
+"""
 
 import json
 import re

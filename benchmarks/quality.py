@@ -2,6 +2,12 @@
 
 It takes the problems with the shortest prompts, one sample of each in each mode. A small subset can only show a gross
 fault; the evidence for exactness is in the tests of the rules.
+
+python -m benchmarks.quality --target HuggingFaceTB/SmolLM2-360M-Instruct --draft HuggingFaceTB/SmolLM2-135M-Instruct \\
+    --dtype float32 --summaries question.jsonl --humaneval HumanEval.jsonl --run-code \\
+    --summary-tokens 48 --code-tokens 80 --count 24
+
+--run-code runs what the model wrote in a subprocess with a time limit, which is not a sandbox.
 """
 
 import argparse

@@ -32,7 +32,8 @@ class DraftTrainingArguments(tf.TrainingArguments):
         max_prompt_length: Longer prompts are left out and counted.
         generation_batch_size: Prompts that the target answers at once.
         cache_dir: Where the target's answers are kept. None is `_answers` in `output_dir`.
-        chat_template_kwargs: Those you will serve with, such as `{"enable_thinking": False}`.
+        chat_template_kwargs: Those you will serve with, such as `{"enable_thinking": False}`. A template that
+            writes the date keeps that of the first run; delete `_began.txt` in `output_dir` to take today's.
     """
 
     ANSWER_BUDGET: ClassVar[int] = 32_000
@@ -127,7 +128,7 @@ class HeadTrainingArguments(DraftTrainingArguments):
 
     loss: str = "acceptance"
     answers_per_prompt: int | None = None
-    learning_rate: float = 6e-4
+    learning_rate: float = 6e-4  # chosen on a target of width 960, whose head learnt far less at 3e-3
     adam_beta2: float = 0.99
     per_device_train_batch_size: int = 4
     logging_steps: float = 50

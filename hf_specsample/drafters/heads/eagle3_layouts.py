@@ -1,4 +1,8 @@
-"""Reading an EAGLE-3 head in any publisher's layout, and writing one in that of the speculators package."""
+"""Reading an EAGLE-3 head in any publisher's layout, and writing one in that of the speculators package.
+
+Only speculators' own code has been run against this. The other layouts follow their publishers' source, and are tested
+on files that the tests write.
+"""
 
 import json
 from collections.abc import Mapping

@@ -1,4 +1,8 @@
-"""Drafting with a Gemma 4 assistant, which attends to the target's own keys and values and keeps no cache."""
+"""Drafting with a Gemma 4 assistant, which attends to the target's own keys and values and keeps no cache.
+
+Its tokens are drawn, where transformers takes the likeliest and tests it as if drawn, which biases the text.
+transformers also shows it a rejected token's keys, so only the first round's guesses can be compared with those there.
+"""
 
 import copy
 import functools

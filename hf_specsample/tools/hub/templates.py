@@ -64,7 +64,13 @@ It takes the arguments of `generate` and returns what `generate` returns. `specu
 | `seed` | `None` | Sample from a private generator rather than torch's global one. |
 | `draft` | `None` | `"self"` for a 4-bit copy of the model, `"mtp"` for its own prediction layers, or a draft's name. |
 
-A call that cannot be sped up exactly, such as beam search, runs without the draft and warns with the reason.
+## Limits
+
+- A call that cannot be sped up exactly, such as beam search, runs without the draft and warns with the reason.
+- This code shares no state with an installed hf_specsample, whose `last_stats` does not see its calls.
+- With `custom_generate=` in the call, Whisper's own `generate` sees the draft first. It sets
+  `force_unique_generate_call` on the draft's generation config, drops a `begin_suppress_tokens` that the call gives,
+  and starts `seed` afresh in each 30-second window. A model that carries this folder itself has none of these limits.
 """
 
 APP = """\
