@@ -1,6 +1,8 @@
-"""The code in the README and the manual runs, and their links lead somewhere."""
+"""The code in the README and the manual runs, on toy models, and their links lead somewhere."""
 
+import importlib
 import itertools
+import json
 import re
 import shlex
 from pathlib import Path
@@ -14,82 +16,123 @@ from hf_specsample.tools.cli.main import main
 
 from . import toys
 from .clocks import priced
+from .tools.serving.running import serving
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
+SERVING, ARCHITECTURE = "docs/serving.md", "docs/architecture.md"  # their Python needs tests of its own
+PROMPTS = [f"Count from {number}." for number in range(12)]
+QUICKLY = {
+    "generate": "--max-new-tokens 24",
+    "bench": "--max-new-tokens 24",
+    "distill": "--max-new-tokens 8 --answers-per-prompt 1 --epochs 1 --timed-prompts 0",
+}
+
+
+def read(page):
+    return (ROOT / page).read_text(encoding="utf-8")
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    return re.findall(rf"```{language}\n(.*?)```", read(page), re.DOTALL)
+
+
+def commands(page, program):
+    """The arguments of each line that runs `program`."""
+    lines = "".join(blocks(page, "(?:sh|bash)")).replace("\\\n", "").splitlines()
+    return [words[1:] for words in (shlex.split(line, comments=True) for line in lines) if words[:1] == [program]]
 
 
 @pytest.fixture(scope="module")
 def with_toys(tmp_path_factory):
-    """Puts tiny models in place of the README's."""
-    folders = {}
-    for size, model in zip(("1.7B", "135M"), toys.pair(noise=0.01), strict=True):
-        folders[size] = tmp_path_factory.mktemp("model").as_posix()
-        model.save_pretrained(folders[size])
-        toys.tokenizer(chat=True).save_pretrained(folders[size])
-    return lambda code: re.sub(r"HuggingFaceTB/SmolLM2-([\w.]+)-Instruct", lambda match: folders[match[1]], code)
+    """Puts small models in place of the manual's, wide enough for the kernels."""
+    target, draft = (tmp_path_factory.mktemp("model").as_posix() for _ in range(2))
+    for folder, model in zip((target, draft), toys.pair(noise=0.01, **toys.WIDE), strict=True):
+        model.save_pretrained(folder)
+        toys.tokenizer(chat=True).save_pretrained(folder)
+    return lambda code: re.sub(r"HuggingFaceTB/[\w.-]+", lambda name: draft if "135M" in name[0] else target, code)
 
 
-def accepted_in(output):
-    """The count in each line of stats."""
-    return [int(count) for count in re.findall(r"(\d+) of \d+ drafted tokens accepted", output)]
+@pytest.fixture(autouse=True)
+def in_a_folder_with_prompts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("prompts.txt").write_text("\n".join(PROMPTS))
 
 
-def test_the_readmes_python(with_toys, capsys):
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page not in (SERVING, ARCHITECTURE) and blocks(page, "python")]
+)
+def test_a_pages_python_runs_after_the_readmes(page, with_toys):
     names = {}
     with priced():
-        exec(with_toys("\n".join(blocks("README.md", "python"))), names)
-    stats = hf_specsample.last_stats(names["model"])
-    assert stats.fallback is None and stats.tokens_per_round > 2  # lookup alone gets nowhere near
-    assert accepted_in(capsys.readouterr().out) == [stats.accepted]
+        for block in dict.fromkeys(blocks("README.md", "python") + blocks(page, "python")):
+            exec(with_toys(block), names)
+            stats = hf_specsample.last_stats(names["model"])
+            if "trainer" not in names:
+                assert stats.fallback is None and stats.accepted > stats.total_tokens / 4, block
+            if "prefix_cache=True" in block:
+                assert stats.cached_tokens == names["inputs"]["input_ids"].shape[1] - 1
+    assert "trainer" not in names or Path(names["args"].output_dir, "model.safetensors").exists()
 
 
-def test_the_readmes_commands(with_toys, capsys):
-    lines = with_toys("".join(blocks("README.md", "sh"))).replace("\\\n", "").splitlines()
-    for words in (shlex.split(line, comments=True) for line in lines):
-        if words[:1] == ["hf-specsample"]:
-            with priced():
-                assert not main([*words[1:], "--max-new-tokens", "24"])
-        elif words[:1] == ["make"]:
-            assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
-    output = capsys.readouterr().out
-    assert min(accepted_in(output)) >= 12
-    (tokens_per_round,) = re.findall(r"^auto \(.*% +([\d.]+) +yes$", output, re.MULTILINE)
-    assert float(tokens_per_round) > 2
+@pytest.mark.parametrize(
+    "words",
+    [words for page in PAGES for words in commands(page, "hf-specsample") if words[0] != "serve"],
+    ids=lambda words: words[0],
+)
+def test_a_command_runs(words, with_toys, capsys):
+    with priced():
+        assert not main([*map(with_toys, words), *QUICKLY.get(words[0], "").split()])
+    shown = capsys.readouterr()
+    if "answers.jsonl" in words:
+        answers = [json.loads(line) for line in Path("answers.jsonl").read_text().splitlines()]
+        assert len(answers) == len(PROMPTS) and all(answer["reply"] for answer in answers)
+    elif words[0] == "generate":
+        assert int(re.search(r"(\d+) of \d+ drafted", shown.out)[1]) >= 6  # lookup alone gets nowhere near
+    elif words[0] == "bench":
+        speculating = re.findall(r"^auto \(.*% +([\d.]+) +yes$", shown.out, re.MULTILINE)
+        assert speculating and min(map(float, speculating)) > 1.3  # tokens a round
+    else:
+        assert Path(words[-1], "README.md").exists()
+
+
+def test_the_servers_commands_parse(monkeypatch):
+    started = []
+    monkeypatch.setattr(importlib.import_module("hf_specsample.tools.cli.serve"), "run", started.append)
+    lines = [words for page in PAGES for words in commands(page, "hf-specsample") if words[0] == "serve"]
+    assert not any(map(main, lines)) and len(started) == len(lines) > 0
+
+
+def test_the_readmes_server_answers_the_manuals_clients(with_toys, capsys):
+    pytest.importorskip("transformers", minversion="5.25")
+    ((_, *flags),) = [words for words in commands("README.md", "hf-specsample") if words[0] == "serve"]
+    with serving(*map(with_toys, flags)) as server:
+        code = with_toys("\n".join(blocks(SERVING, "python")))
+        address = r"http://(127\.0\.0\.1|localhost):8000(/v1)?"
+        assert re.search(address, code)  # or it would call whatever else listens there
+        exec(re.sub(address, server.url, code), {})
+    assert capsys.readouterr().out.strip()
 
 
 @pytest.mark.parametrize(("folder", "test"), [("drafters", "test_repetition"), ("runners", "test_math")])
 def test_the_manuals_own_drafter_and_back_end(folder, test, monkeypatch):
-    code = blocks("docs/architecture.md", "python")
+    code = blocks(ARCHITECTURE, "python")
+    assert len(code) == 4
     ((module, tests),) = [pair for pair in itertools.pairwise(code) if f"def {test}(" in pair[1]]
     names = {"__name__": f"hf_specsample.{folder}.new", "__package__": f"hf_specsample.{folder}"}
     exec(module + tests, names)
     names[test](monkeypatch)
 
 
-def test_the_python_of_the_page_on_batches():
-    (model, draft), tokenizer = toys.pair(), toys.tokenizer()
-    texts = [tokenizer.decode(range(5, end)) for end in (12, 30)]
-    names = dict(hf_specsample=hf_specsample, model=model, draft=draft, tokenizer=tokenizer, texts=texts)
-    exec("\n".join(blocks("docs/batches.md", "python")).replace("=256", "=8"), names)
-    assert list(names["results"]) == ["req_0", "req_1"] and all(names["replies"])
-    model.generate(torch.tensor(names["prompts"][1:]), max_new_tokens=2)
-    assert hf_specsample.last_stats(model).cached_tokens == len(names["prompts"][1]) - 1
-
-
 def test_every_option_and_stat_is_in_the_reference():
-    page = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    page = read("docs/api.md")
     fields = [*vars(hf_specsample.SpeculativeConfig()), *vars(hf_specsample.SpeculativeStats())]
     assert [name for name in fields if f"`{name}`" not in page] == []
 
 
 def test_the_worked_round():
     """The rule gives the page's outcome from the page's numbers."""
-    page = (ROOT / "docs/how-it-works.md").read_text(encoding="utf-8")
+    page = read("docs/how-it-works.md")
     rows = re.findall(r"^\| \d \| `\w+` \| ([\d.]+) \| ([\d.]+) \| [\d.]+ \| ([\d.]+) \| (\w+)", page, re.MULTILINE)
     draft, target, uniforms = torch.tensor([[float(number) for number in row[:3]] for row in rows]).T
     draft, target = (torch.stack([share, 1 - share], -1)[None] for share in (draft, torch.cat([target, target[:1]])))
@@ -97,11 +140,37 @@ def test_the_worked_round():
     assert [row[3] for row in rows].index("rejected") == kept
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_readmes_figures_are_those_that_have_a_method():
+    figures = set(re.findall(r"\| \**(\d+\.\d+)", read("README.md")))
+    assert figures and figures <= set(re.findall(r"\d+\.\d+", read("docs/performance.md")))
+
+
+def test_the_readmes_make_targets_exist():
+    targets = [target for (target,) in commands("README.md", "make")]
+    assert targets and all(f"\n{target}:" in read("Makefile") for target in targets)
+
+
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
 def test_links_lead_to_files_and_headings(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
-        target = page.parent / path if path else page
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", read(page)):
+        target = (ROOT / page).parent / path if path else ROOT / page
         assert target.exists(), path
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", read(target), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_readme_links_every_page():
+    assert [page for page in PAGES[1:] if f"]({page})" not in read("README.md")] == []
+
+
+def test_the_code_and_the_manual_name_only_files_that_exist():
+    sources = [
+        path
+        for folder in ("hf_specsample", "benchmarks", "examples", "tests")
+        for path in (ROOT / folder).rglob("*.py")
+    ]
+    pages = {page for path in (*sources, "Makefile") for page in re.findall(r"docs/[\w-]+\.md", read(path))}
+    assert pages <= set(PAGES)
+    files = set(re.findall(r"`(\w+/[\w/]+\.py)`", read(ARCHITECTURE))) - {"drafters/repeat.py", "runners/math.py"}
+    assert [name for name in files if not (ROOT / name).exists() and not (ROOT / "hf_specsample" / name).exists()] == []

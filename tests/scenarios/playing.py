@@ -213,7 +213,7 @@ def _ends_apart(turn, call):
 
 
 def _excuses(scenario, turn):
-    """Patterns for the fallbacks that docs/compatibility.md allows this call."""
+    """Patterns for the fallbacks that docs/faster.md allows this call."""
     if "prefill_chunk_size" in turn.settings:
         yield "reads a cache's tokens again"
     static = "static" in scenario.cache

@@ -83,7 +83,7 @@ def test_it_prints_a_table_and_writes_the_report_and_the_plot(bench, tmp_path):
     assert (report["version"], len(report["runs"]), report["notes"]) == (1, 12, [])
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
-    manual = (Path(__file__).parents[3] / "docs" / "bench.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "api.md").read_text()
     assert not [name for name in (*report, *modes["off"], *report["drafts"][0]) if f"`{name}`" not in manual]
 
 
