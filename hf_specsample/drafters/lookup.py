@@ -5,11 +5,8 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterator, MutableMapping, Sequence
 
-import numpy as np
-import torch
-
 from ..runners.texts import Text
-from .base import Drafter
+from .copying import CopyingDrafter, Guess
 from .draft import Draft
 
 _EVEN_ODDS = 3  # a match of this length is taken to continue half of the time, until measured
@@ -46,6 +43,17 @@ class Matcher:
         suffix = self._link[new]
         self.match = self._longest[suffix], self._end[suffix]
         self._end[suffix] = self.size
+
+    def match_after(self, tokens: Sequence[int]) -> tuple[int, int]:
+        """Like `match`, if `tokens` were to follow. They are not added, so it is a match in what came before them."""
+        state, length = self._last, self.size
+        for token in tokens:
+            while state and token not in self._next[state]:
+                state = self._link[state]
+                length = self._longest[state]
+            if token in self._next[state]:
+                state, length = self._next[state][token], length + 1
+        return (length, self._end[state]) if tokens else self.match
 
     def _split(self, state: int, token: int) -> int:
         """The state whose longest substring is `state`'s followed by `token`, made if need be."""
@@ -93,9 +101,8 @@ class Siblings:
         return best
 
 
-class LookupDrafter(Drafter):
+class LookupDrafter(CopyingDrafter):
     name = "prompt lookup"
-    is_free = True
 
     def __init__(self) -> None:
         self._matchers: dict[Text, tuple[Matcher, Siblings]] = {}
@@ -109,29 +116,20 @@ class LookupDrafter(Drafter):
                     self._siblings.setdefault(text.unpadded(text.prompt).tobytes(), Siblings()),
                 )
             self._matchers[text][1].note(text)
-        tokens = np.zeros(draft.wanted.shape, np.int64)
-        confidence = np.zeros(draft.wanted.shape, np.float32)
-        for row, text in enumerate(draft.texts):
-            for column, guess in zip(np.flatnonzero(draft.wanted[row]), self._copy(text, draft.vocab), strict=False):
-                tokens[row, column], confidence[row, column] = guess
-        if confidence.any():
-            length = np.flatnonzero(confidence.any(0))[-1] + 1
-            draft.add(torch.from_numpy(tokens[:, :length]), torch.from_numpy(confidence[:, :length]))
+        super().propose(draft)
 
     def leave(self, text: Text) -> None:
         if text in self._matchers:
             self._matchers.pop(text)[1].note(text)
 
-    def _copy(self, text: Text, vocab: int) -> Iterator[tuple[int, float]]:
-        """The tokens that followed the longest match, each with the confidence in it."""
+    def _guesses(self, text: Text, drafted: Sequence[int]) -> Iterator[Guess]:
+        """The tokens that followed the longest match."""
         matcher, siblings = self._matchers[text]
         for token in text.tokens[matcher.size :]:
             matcher.add(token)
-        own, end = matcher.match
-        length, following = siblings.match(text)
+        own, end = matcher.match_after(drafted)
+        length, following = (0, ()) if drafted else siblings.match(text)
         if own and own >= length:  # a copy that overlaps itself repeats
-            length, following = own, itertools.cycle(text.tokens[end:])  # type: ignore[assignment]
+            length, following = own, itertools.cycle(itertools.chain(text.tokens[end:], drafted))  # type: ignore[assignment]
         for matched, token in enumerate(following, length):
-            if not 0 <= token < vocab:  # such as an image's placeholder, which the target cannot write
-                return
             yield token, matched / (matched + _EVEN_ODDS)

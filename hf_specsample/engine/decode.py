@@ -28,18 +28,14 @@ from .walk import Column
 
 
 def decode(
-    request: Request,
-    model: tf.PreTrainedModel,
-    ids: Tensor,
-    processors: tf.LogitsProcessorList,
-    criteria: tf.StoppingCriteriaList,
-    config: tf.GenerationConfig,
-    kwargs: dict[str, Any],
+    request: Request, call: Prepared, ids: Tensor, processors: tf.LogitsProcessorList, criteria: tf.StoppingCriteriaList
 ) -> Any:
     """All but `request` is as stock `generate` has prepared it."""
-    call, ranks, stats = Prepared(model, config, kwargs), Ranks(model), request.stats
+    model, config, kwargs = call
+    ranks, stats = Ranks(model), request.stats
     sampler = Sampler(processors, bool(config.do_sample), rule_of(request.config), ranks)
     mask = host_mask(kwargs.get(compat.mask_name(model)), len(ids))
+    copies = config.num_return_sequences or 1
     rows = Rows(
         ids.tolist(),
         sampler,
@@ -48,6 +44,7 @@ def decode(
         ending=ending_of(criteria, config),
         noise=SharedNoise(Randomness(request.generator(ids.device)), ids.shape[1]),
         earlier=functools.cache(functools.partial(earlier_texts, call, ids, mask)),
+        predicted=request.predictions(len(ids) // copies, copies),
     )
     output = Output(call, criteria, request.streamer, ids.device, ranks)
     try:

@@ -18,6 +18,7 @@ from ..drafters.lookup import LookupDrafter
 from ..drafters.model import ModelDrafter
 from ..drafters.other_tokenizer import OtherTokenizerDrafter
 from ..drafters.own_copy import self_drafters
+from ..drafters.prediction import PredictionDrafter
 from ..memory import lock, memory_of
 from ..notices import survived
 from ..runners import caches, compat
@@ -94,6 +95,8 @@ def make_drafters(
         makers.append(lambda: _model_drafter(request, call, height, target, recent))
     elif request.config.draft == "self":
         makers.append(lambda: self_drafters(call, target, draw, request.config, request.fall_back))
+    if request.predicted is not None:
+        makers.append(lambda: [PredictionDrafter()])
     if uses_lookup(request.config):
         makers.append(lambda: [LookupDrafter()])
     if not makers:

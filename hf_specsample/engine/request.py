@@ -17,6 +17,7 @@ class Request:
     draft: torch.nn.Module | None = None
     early_exit: int | None = None
     tokenizers: tuple[Any, Any] | None = None  # the target's and the draft's, if they differ
+    predicted: list[list[int]] | None = None  # for each prompt
     streamer: Any = None
     prompt: Any = None  # the main input and the other arguments, as the caller gave them
     arguments: dict[str, Any] = field(default_factory=dict)
@@ -29,6 +30,18 @@ class Request:
         if self._generator is None and self.config.seed is not None:
             self._generator = torch.Generator(device).manual_seed(self.config.seed)
         return self._generator
+
+    def predictions(self, prompts: int, copies: int = 1) -> list[list[int]] | None:
+        """For each row, where each of so many `prompts` has as many `copies`."""
+        if self.predicted is None:
+            return None
+        if len(self.predicted) == prompts:
+            return [predicted for predicted in self.predicted for _ in range(copies)]
+        if len(self.predicted) == prompts * copies:
+            return self.predicted
+        if self.stats.rounds:  # Whisper goes on with those rows that have audio left
+            return None
+        raise ValueError(f"predicted_ids needs a sequence for each of the {prompts} prompts, not {len(self.predicted)}")
 
     def fall_back(self, reason: str) -> None:
         self.stats.fallback = self.stats.fallback or reason

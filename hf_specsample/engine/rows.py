@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..drafters.prediction import repeated
 from ..runners.devices import upload
 from ..runners.texts import Text
 from ..sampling.noise import SharedNoise
@@ -64,6 +65,16 @@ class Reply(Text):
         has_stop = length > self.prompt and self.tokens[-1] in ending.stops
         return self.rows.done or self.is_padded or has_stop or length >= ending.max_length or self.failure is not None
 
+    @property
+    def predicted(self) -> Sequence[int]:
+        """What the user expects it to be."""
+        return self.rows.predicted[self.index]
+
+    def prediction_counts(self) -> tuple[int, int]:
+        """How many of the predicted tokens it has repeated, and how many not, whatever was drafted."""
+        accepted = repeated(self.predicted, self.tokens[self.prompt : self.rows.length]) if self.predicted else 0
+        return accepted, len(self.predicted) - accepted
+
     def earlier(self) -> Text | None:
         texts = self.rows.earlier()
         return texts and texts[self.index]  # type: ignore[return-value]
@@ -97,6 +108,7 @@ class Rows:
         noise: SharedNoise,
         earlier: Callable[[], list[Text] | None] = lambda: None,
         hidden: int = 0,
+        predicted: Sequence[Sequence[int]] | None = None,
     ) -> None:
         """`prompts` have one length. Their first `hidden` columns are padding that processors and criteria do not see.
 
@@ -104,6 +116,7 @@ class Rows:
         """
         self.sampler, self.ending, self.earlier, self.hidden = sampler, ending, earlier, hidden
         self.replies = [Reply(self, row, ids, None if masks is None else masks[row]) for row, ids in enumerate(prompts)]
+        self.predicted = predicted or [()] * len(prompts)
         self.length = len(prompts[0])  # the committed columns
         self.done = False
         self.error: Exception | None = None  # which ended them, where other requests carry on

@@ -41,6 +41,7 @@ class Job(NamedTuple):
     config: tf.GenerationConfig
     seed: int
     streamer: Any = None  # it gets each new token, and is not ended
+    predicted: Sequence[int] = ()  # what the reply is expected to repeat; drafted from if the request has `predicted`
 
 
 class NeedsLockStep(Exception):
@@ -155,6 +156,7 @@ def _rows_of(request: Request, job: Job, sampler: Sampler, device: torch.device,
         ending=ending_of(job.criteria, job.config, hidden),
         noise=SharedNoise(Randomness(torch.Generator(device).manual_seed(job.seed)), len(job.ids)),
         hidden=hidden,
+        predicted=[job.predicted],
     )
 
 

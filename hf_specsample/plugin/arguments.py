@@ -13,6 +13,7 @@ from ..runners import compat
 from .call import Call
 from .checkpoints.named import named_draft
 from .options import EarlyExit, Options, take_options
+from .predictions import predictions_in
 from .routing import why_without_draft
 from .tokenizers import same_tokens
 
@@ -25,7 +26,8 @@ def take_request(call: Call, attached: Options) -> Request:
     call.take("speculation_type")  # a head's class says what it is
     options = take_options(call, attached)
     draft = options.pop("draft", None)
-    request = Request(call.base, SpeculativeConfig(**options))
+    predicted = predictions_in(call.take("predicted_ids"), _vocabulary_size(call.base))
+    request = Request(call.base, SpeculativeConfig(**options), predicted=predicted)
     if isinstance(draft, str) and not is_argument and draft not in (*OWN_DRAFTS, attached.get("draft")):
         # A generation config may have been downloaded, and its author must not choose what else is.
         advice = "to load it, pass that name to enable"

@@ -54,6 +54,7 @@ def generate_batch(
     kwargs |= {} if generation_config is None else {"generation_config": generation_config}
     answers = Answers(model, max_batch_size, kwargs)
     prompts = [ids for place, given in enumerate(inputs) for ids in [_as_ids(place, given)] * answers.copies]
+    answers.expect(len(prompts) // answers.copies)
     results: dict[str, Any] = dict.fromkeys(f"req_{place}" for place in range(len(prompts)))
     with tf.logging.tqdm(total=len(prompts), unit="prompt", disable=not progress_bar) as progress:
         for place, reply in answers.to(dict(enumerate(prompts))):
@@ -73,6 +74,7 @@ class Answers:
         self._wrapper, self._stock = model, require_generate(model)
         call = Call(model, self._stock, (), kwargs)
         _require_fit(call, max_batch_size)
+        self._predicted: list[list[int]] | None = None  # by place
         self.model, self.copies = call.base, call.take("num_return_sequences") or 1
         if "num_return_sequences" in call.kwargs:  # it overrides the model's own, and must be a number
             call.kwargs["num_return_sequences"] = 1
@@ -92,6 +94,10 @@ class Answers:
         self._seed = request.config.seed
         if self._seed is None:
             self._seed = int(torch.randint(2**62, (), device="cpu")) if call.setting("do_sample") else 0
+
+    def expect(self, prompts: int) -> None:
+        """Share `predicted_ids` out among the places of so many `prompts`."""
+        self._predicted = self._request.predictions(prompts, self.copies)
 
     def to(self, prompts: Mapping[int, Sequence[int]]) -> Iterator[Outcome]:
         """Yields each as it ends. The keys of `prompts` are their places."""
@@ -170,9 +176,10 @@ class Answers:
     def _job(self, place: int, prompts: Mapping[int, Sequence[int]]) -> Job | Exception:
         seed = int(np.random.SeedSequence([self._seed or 0, place]).generate_state(1, np.uint64)[0])
         try:
-            return with_job(self._stock, self.model, prompts[place], seed, lambda job, _: job, **self._kwargs)
+            job = with_job(self._stock, self.model, prompts[place], seed, lambda job, _: job, **self._kwargs)
         except BadPrompt as error:
             return error
+        return job if self._predicted is None else job._replace(predicted=self._predicted[place])
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
@@ -189,7 +196,8 @@ def _require_fit(call: Call, max_batch_size: Any) -> None:
     if call.base.config.is_encoder_decoder:
         raise ValueError("generate_batch is for decoder-only models; for this one, give generate a padded batch")
     for name, value in call.kwargs.items():
-        if value is not None and (name in _NOT_FOR_BATCHES or (name in _RECORDS and value) or torch.is_tensor(value)):
+        is_input = torch.is_tensor(value) and name != "predicted_ids"
+        if value is not None and (name in _NOT_FOR_BATCHES or (name in _RECORDS and value) or is_input):
             raise ValueError(f"generate_batch does not take {name}; use generate for that")
     if reason := routing.why_untouched(call) or routing.why_without_draft(call):
         raise ValueError(f"generate_batch cannot run this call: {reason}")

@@ -9,7 +9,8 @@ import transformers as tf
 
 from ..runners import compat
 
-_TRIGGERS = ("assistant_model", "speculative_config", "prompt_lookup_num_tokens", "assistant_early_exit")
+OWN_ARGUMENTS = ("speculative_config", "predicted_ids")  # which stock `generate` refuses
+_TRIGGERS = (*OWN_ARGUMENTS, "assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
 
 
 class Call:

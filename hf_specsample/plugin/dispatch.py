@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +21,7 @@ from ..sampling.private import PrivateDraws
 from ..stats import SpeculativeStats
 from . import routing
 from .arguments import take_request
-from .call import Call, take_stop_strings
+from .call import OWN_ARGUMENTS, Call, take_stop_strings
 from .options import Options, take_seed
 
 # The model whose call is being left to stock `generate`, which may pass through that model's `enable` once more.
@@ -46,7 +47,7 @@ def dispatch(
     if attached is None or _left_to_stock.get() is call.base:
         attached = {}
     if _is_ours(call.kwargs.get("custom_generate")) or not (attached or call.speculates()):
-        return stock(*args, **{name: value for name, value in kwargs.items() if name != "speculative_config"})
+        return stock(*args, **{name: value for name, value in kwargs.items() if name not in OWN_ARGUMENTS})
     streamer = None if call.kwargs.get("streamer") is None else _Stream(call.kwargs["streamer"])
     try:
         request, output = _route(call, stock, streamer, attached)
@@ -63,6 +64,7 @@ def _route(call: Call, stock: Callable[..., Any], streamer: "_Stream | None", at
     if streamer is not None:
         call.kwargs["streamer"] = streamer
     if reason := routing.why_untouched(call):
+        call.take("predicted_ids")
         request = Request(call.base, SpeculativeConfig(seed=take_seed(call, attached)))
         return request, _run_stock(call, stock, request, reason)
     request = take_request(call, attached)
@@ -73,13 +75,26 @@ def _route(call: Call, stock: Callable[..., Any], streamer: "_Stream | None", at
     # Our kernels would only use up the compile budget of a model that `generate` is about to compile.
     wants_kernels = request.config.fast_kernels and not compat.compiles_on_cpu(call.setting("compile_config"))
     with fast_kernels([model for model in (call.base, request.draft) if model is not None and wants_kernels]):
-        output = stock(*call.args, **call.kwargs | {"custom_generate": _decoder(request)})
+        output = stock(*call.args, **call.kwargs | {"custom_generate": _as_loop(functools.partial(_decode, request))})
     if not request.stats.rounds:
         request.fall_back(f"{type(call.base).__name__}.generate did not reach the standard decoding loop")
     return request, output
 
 
-def _decoder(request: Request) -> Callable[..., Any]:
+def _decode(request: Request, call: Prepared, ids: Tensor, processors: Any, criteria: Any, main_input: Any) -> Any:
+    request.main_input = main_input
+    output = decode(request, call, ids, processors, criteria)
+    if request.streamer is not None:
+        request.streamer.end()
+    return output
+
+
+def inside_generate(stock: Callable[..., Any], then: Callable[..., Any], **kwargs: Any) -> Any:
+    """`then(call, ids, processors, criteria)`, once `stock` has prepared those from `kwargs`."""
+    return stock(**kwargs, custom_generate=_as_loop(lambda *prepared, main_input: then(*prepared)))
+
+
+def _as_loop(then: Callable[..., Any]) -> Callable[..., Any]:
     """A plain function, as PEFT and transformers inspect it. Stock `generate` calls it with everything prepared."""
 
     def custom_generate(
@@ -91,29 +106,10 @@ def _decoder(request: Request) -> Callable[..., Any]:
         inputs_tensor: Tensor | None = None,
         **model_kwargs: Any,
     ) -> Any:
-        request.main_input = inputs_tensor
-        output = decode(request, model, input_ids, logits_processor, stopping_criteria, generation_config, model_kwargs)
-        if request.streamer is not None:
-            request.streamer.end()
-        return output
+        call = Prepared(model, generation_config, model_kwargs)
+        return then(call, input_ids, logits_processor, stopping_criteria, main_input=inputs_tensor)
 
     return custom_generate
-
-
-def inside_generate(stock: Callable[..., Any], then: Callable[..., Any], **kwargs: Any) -> Any:
-    """`then(call, ids, processors, criteria)`, once `stock` has prepared those from `kwargs`."""
-
-    def custom_generate(
-        model: tf.PreTrainedModel,
-        input_ids: Tensor,
-        logits_processor: tf.LogitsProcessorList,
-        stopping_criteria: tf.StoppingCriteriaList,
-        generation_config: tf.GenerationConfig,
-        **model_kwargs: Any,
-    ) -> Any:
-        return then(Prepared(model, generation_config, model_kwargs), input_ids, logits_processor, stopping_criteria)
-
-    return stock(**kwargs, custom_generate=custom_generate)
 
 
 def _is_ours(custom_generate: Any) -> bool:

@@ -101,11 +101,9 @@ class Planner:
 
     def _choose(self, draft: Draft, offers: Offers, costly: list[Guarded]) -> Draft:
         """One of the `offers`, or the empty `draft`, which one of the `costly` drafters may fill."""
-        for offer in offers.values():
-            confidence = confidence_in(offer)
-            firsts = [row[needed][0] for row, needed in zip(confidence, offer.wanted, strict=True) if needed.any()]
-            if not costly or min(firsts, default=0) >= _SURE:
-                return offer
+        surest = max(offers.values(), key=_sureness, default=None)
+        if surest is not None and (not costly or _sureness(surest) >= _SURE):
+            return surest
         if costly:
             self._run(costly[0], draft)
             self._clock.lap()
@@ -117,6 +115,12 @@ class Planner:
 
 def bucket_lengths(longest: int) -> list[int]:
     return [*(length for length in _BUCKETS if length < longest), longest]
+
+
+def _sureness(offer: Draft) -> float:
+    """The lowest confidence of any row in its first guess."""
+    rows = zip(confidence_in(offer), offer.wanted, strict=True)
+    return min((row[needed][0] for row, needed in rows if needed.any()), default=0.0)
 
 
 def confidence_in(draft: Draft) -> np.ndarray:

@@ -20,7 +20,8 @@ from .costs import step_seconds
 from .experience import PAUSE, Experience
 from .planner import Offers, Planner, confidence_in
 
-LONGEST = 23
+LONGEST = 31  # with the newest token, the widest pass that gets a CUDA graph
+_MOST_STEPS = 23  # of a costly drafter, for which a longer draft that fails is too dear
 _FIRST_MEASUREMENTS = 2  # of passes, and of a drafter's steps, before their cost is believed
 _STEPS_KEPT = 16
 # Once in so many rounds comes a plain pass, the yardstick for all others, and once a wider pass than seems to pay.
@@ -65,7 +66,8 @@ class TunedPlanner(Planner):
         self._guesses = {drafter: _guesses_in(offer) for drafter, offer in offers.items()}
         if known.scoring.measured < _FIRST_MEASUREMENTS or known.scoring.measured % _CYCLE == _CYCLE - 1:
             return draft
-        chances = {drafter: np.full(draft.wanted.shape, known.acceptance[drafter.name].typical()) for drafter in costly}
+        is_near = np.broadcast_to(np.arange(draft.room) < _MOST_STEPS, draft.wanted.shape)
+        chances = {drafter: is_near * known.acceptance[drafter.name].typical() for drafter in costly}
         for drafter, offer in offers.items():
             chances[drafter] = known.acceptance[drafter.name].chances(confidence_in(offer))
         chosen, self._probe = self._pick(chances, draft)
@@ -177,9 +179,9 @@ class TunedPlanner(Planner):
 
     def _repays(self, drafter: Guarded, chances: np.ndarray, draft: Draft) -> bool:
         """Whether the tokens still to come can repay the time that `drafter` needs to catch up on the text."""
-        reading = drafter.backlog(draft.texts) * self._reading_rate(drafter)
-        if not self._pricing.waits_for_all:  # every row that joins brings a backlog, so each must repay its own
-            reading = self._for_all_rows(drafter, draft) * self._reading_rate(drafter)
+        # Where rows join, each brings a backlog, and must repay its own.
+        backlog = drafter.backlog(draft.texts) if self._pricing.waits_for_all else self._for_all_rows(drafter, draft)
+        reading = backlog * self._reading_rate(drafter)
         if reading <= self._plain:
             return True
         gains, tokens = self._options(chances, draft)

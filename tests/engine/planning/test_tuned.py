@@ -164,7 +164,7 @@ def test_a_compiled_target_gets_few_widths_and_recording_them_is_not_their_price
 
     options = dict(experience=experience, rounds=60, buckets=bucket_lengths(LONGEST), at_once=True)
     _, reports = simulate(lambda _: (0.5, 0.85), 0.03, recording, **options)
-    assert {1, 8} <= set(uses) <= {1, 4, 8, 16, 24}
+    assert {1, 8} <= set(uses) <= {1, 4, 8, 16, 32}
     assert experience.scoring.seconds(np.arange(1, 9)).max() < 1.2
     assert min(report.length for report in reports[-20:]) >= 7
 
