@@ -20,7 +20,9 @@ from .tools.serving.running import serving
 
 ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
-SERVING, ARCHITECTURE = "docs/serving.md", "docs/architecture.md"  # their Python needs tests of its own
+# The Python of these has tests of its own.
+SERVING = [page for page in PAGES if page.startswith("docs/serv")]
+ARCHITECTURE = "docs/architecture.md"
 PROMPTS = [f"Count from {number}." for number in range(12)]
 QUICKLY = {
     "generate": "--max-new-tokens 24",
@@ -60,7 +62,7 @@ def in_a_folder_with_prompts(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if page not in (SERVING, ARCHITECTURE) and blocks(page, "python")]
+    "page", [page for page in PAGES if page not in (*SERVING, ARCHITECTURE) and blocks(page, "python")]
 )
 def test_a_pages_python_runs_after_the_readmes(page, with_toys):
     names = {}
@@ -107,7 +109,7 @@ def test_the_readmes_server_answers_the_manuals_clients(with_toys, capsys):
     pytest.importorskip("transformers", minversion="5.25")
     ((_, *flags),) = [words for words in commands("README.md", "hf-specsample") if words[0] == "serve"]
     with serving(*map(with_toys, flags)) as server:
-        code = with_toys("\n".join(blocks(SERVING, "python")))
+        code = with_toys("\n".join(block for page in SERVING for block in blocks(page, "python")))
         address = r"http://(127\.0\.0\.1|localhost):8000(/v1)?"
         assert re.search(address, code)  # or it would call whatever else listens there
         exec(re.sub(address, server.url, code), {})
