@@ -33,7 +33,7 @@ def decode(
     """All but `request` is as stock `generate` has prepared it."""
     model, config, kwargs = call
     ranks, stats = Ranks(model), request.stats
-    sampler = Sampler(processors, bool(config.do_sample), rule_of(request.config), ranks)
+    sampler = sampler_of(request, processors, config)
     mask = host_mask(kwargs.get(compat.mask_name(model)), len(ids))
     copies = config.num_return_sequences or 1
     rows = Rows(
@@ -58,6 +58,12 @@ def decode(
     return output.result(rows, cache)
 
 
+def sampler_of(request: Request, processors: tf.LogitsProcessorList, config: tf.GenerationConfig) -> Sampler:
+    sampler = Sampler(processors, bool(config.do_sample), rule_of(request.config), Ranks(request.target))
+    request.stats.verification = sampler.rule
+    return sampler
+
+
 def run_call(
     request: Request, call: Prepared, outputs: dict[Rows, Output], device: torch.device, *, isolates: bool = False
 ) -> Any:
@@ -67,7 +73,6 @@ def run_call(
     """
     replies = [reply for rows in outputs for reply in rows.replies]
     sampler, output = replies[0].rows.sampler, outputs[replies[0].rows]
-    request.stats.verification = sampler.rule
     drafting = Drafting(request, call, len(replies), lambda: target.reader)
     meets_users_code = sampler.is_stateful or output.runs_users_code
     target: CallTarget = CallTarget(

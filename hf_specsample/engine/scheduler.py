@@ -8,7 +8,6 @@ import numpy as np
 import torch
 import transformers as tf
 
-from ..config import rule_of
 from ..runners import compat
 from ..runners.base import Prepared
 from ..runners.check import SelfCheck
@@ -19,7 +18,7 @@ from ..runners.reader import Reader
 from ..runners.store import KVStore
 from ..sampling.noise import Randomness, SharedNoise
 from .call_target import choose_for_a_target
-from .decode import run_call
+from .decode import run_call, sampler_of
 from .drafting import Drafting
 from .output import Output, ending_of
 from .request import Request
@@ -58,7 +57,7 @@ class Scheduler:
         self._device = compat.input_device(model)
         self._samplers: MutableMapping[Hashable, Sampler] = weakref.WeakValueDictionary()
         self._outputs: dict[Rows, Output] = {}
-        recent = 0 if options.prefix_cache is False else _RECENT_PROMPTS
+        recent = _RECENT_PROMPTS if options.prefix_cache is None else 0
         self._drafting = drafting = Drafting(request, call, height, lambda: reader, recent)
         inputs = call.kwargs, np.ones((1, len(job.ids)), bool)
         choice = choose_for_a_target(call, SelfCheck(call), lambda: inputs, options, drafting.taps, length, {})
@@ -80,6 +79,15 @@ class Scheduler:
     @property
     def has_room(self) -> bool:
         return self.rows < self._height
+
+    @property
+    def has_fallen_back(self) -> bool:
+        """Whether something has ended drafting, or one drafter, for as long as it is open."""
+        return bool(self._target.fallback) or any(drafter.has_failed for drafter in self._drafting.drafters)
+
+    def cached_tokens(self, rows: Rows) -> int:
+        """Those of their prompt that were not read."""
+        return self._target.cached.get(rows.replies[0], 0)
 
     def add(self, job: Job) -> Rows:
         """To cancel it, call `fail` on the result."""
@@ -118,7 +126,7 @@ class Scheduler:
 
     def _sampler(self, job: Job) -> Sampler:
         """Jobs with equal settings share one, and so are sampled together."""
-        sampler = _sampler_of(self._request, job)
+        sampler = sampler_of(self._request, job.processors, job.config)
         if sampler.is_stateful:
             return sampler
         if not all(isinstance(value, int | float | None) for one in job.processors for value in vars(one).values()):
@@ -131,20 +139,13 @@ def run_padded(request: Request, call: Prepared, jobs: Sequence[Job], padded: to
     """In lock-step, for `NeedsLockStep`. `call` is for `padded`, the jobs' prompts with padding on the left."""
     outputs = {}
     for job, ids in zip(jobs, padded.tolist(), strict=True):
-        rows = _rows_of(
-            request, job._replace(ids=ids), _sampler_of(request, job), padded.device, len(ids) - len(job.ids)
-        )
+        sampler = sampler_of(request, job.processors, job.config)
+        rows = _rows_of(request, job._replace(ids=ids), sampler, padded.device, len(ids) - len(job.ids))
         outputs[rows] = _output_of(job, call, padded.device)
     run_call(request, call, outputs, padded.device, isolates=True)
     for rows in outputs:
         _count(request, rows)
     return list(outputs)
-
-
-def _sampler_of(request: Request, job: Job) -> Sampler:
-    sampler = Sampler(job.processors, bool(job.config.do_sample), rule_of(request.config), Ranks(request.target))
-    request.stats.verification = sampler.rule
-    return sampler
 
 
 def _rows_of(request: Request, job: Job, sampler: Sampler, device: torch.device, hidden: int = 0) -> Rows:

@@ -1,6 +1,7 @@
 """The target: it reads prompts, scores drafts, and says how long those may be."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import MutableMapping, Sequence
 from typing import Any
 
 from ..runners import compat
@@ -25,6 +26,7 @@ class Target:
         self.device = compat.input_device(model)  # of the ids
         self.ranks = Ranks(model)
         self.fallback: str | None = None  # why no more drafts may be scored
+        self.cached: MutableMapping[Text, int] = weakref.WeakKeyDictionary()  # the tokens that each joined with
         self._model, self._taps, self._stats, self._longest = model, taps, stats, longest
         self._limits = Limits(model)
 
@@ -33,6 +35,7 @@ class Target:
         reused, wave, ends = self.reader.reused, [], []
         for text in self.reader.wave(texts, self.device, waits=waits, budget=budget):
             read = text.count(self.reader.read[text])
+            self.cached.setdefault(text, read)
             count = text.count(text.prompt) - read
             if budget is None or budget > 0:
                 wave.append(text)

@@ -18,14 +18,12 @@ from ..memory import memory_of
 from ..notices import log, warn_once
 from ..runners import compat
 from ..runners.base import Prepared
-from ..runners.cpu.swap import fast_kernels
-from ..runners.cuda.cudnn import without_cudnn
 from . import routing
 from .arguments import take_request
 from .call import Call, take_stop_strings
 from .dispatch import inside_generate
 from .entry import attached_to, require_generate
-from .jobs import BadPrompt, ignores_padding, rows_that_fit, with_job
+from .jobs import BadPrompt, ignores_padding, rows_that_fit, with_job, working
 
 Outcome = tuple[int, list[int] | Exception]  # a prompt's place, and its reply or why it has none
 
@@ -115,7 +113,7 @@ class Answers:
 
         opened = None
         if not self._has_users_code:  # which may change the model, so each prompt then gets a call of its own
-            with contextlib.suppress(NeedsLockStep), self._working():
+            with contextlib.suppress(NeedsLockStep), working(self._request):
                 opened = with_job(self._stock, self.model, longest.ids, 0, scheduler, **self._kwargs)
         if opened is None:
             yield from self._in_padded_batches(waiting if height > 1 else deque(sorted(waiting)), prompts, height)
@@ -127,7 +125,7 @@ class Answers:
         places: dict[Rows, int] = {}
         while waiting or places:
             ended: list[Outcome] = []
-            with self._working():
+            with working(self._request):
                 while not ended:
                     while waiting and scheduler.has_room:
                         if isinstance(job := self._job(place := waiting.popleft(), prompts), Exception):
@@ -170,7 +168,7 @@ class Answers:
         # Under a `max_length`, the shortest prompt has the most to add, and a static cache must have room for that.
         length = jobs[-1].config.max_length + width - len(jobs[-1].ids)
         kwargs = self._kwargs | ({"max_length": length} if length > jobs[0].config.max_length else {})
-        with self._working():
+        with working(self._request):
             return inside_generate(self._stock, decode, input_ids=ids, attention_mask=mask, **kwargs)
 
     def _job(self, place: int, prompts: Mapping[int, Sequence[int]]) -> Job | Exception:
@@ -180,14 +178,6 @@ class Answers:
         except BadPrompt as error:
             return error
         return job if self._predicted is None else job._replace(predicted=self._predicted[place])
-
-    @contextlib.contextmanager
-    def _working(self) -> Iterator[None]:
-        """Not while the caller has control."""
-        request, is_cuda = self._request, compat.input_device(self.model).type == "cuda"
-        models = [model for model in (self.model, request.draft) if model is not None and request.config.fast_kernels]
-        with torch.no_grad(), fast_kernels(models), without_cudnn() if is_cuda else contextlib.nullcontext():
-            yield
 
 
 def _require_fit(call: Call, max_batch_size: Any) -> None:

@@ -1,6 +1,7 @@
 """From a prompt and `generate`'s arguments to a job for the scheduler, and how many of those fit in memory."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from ..engine.request import Request
 from ..engine.scheduler import Job
 from ..runners import compat, obstacles
 from ..runners.base import Prepared
+from ..runners.cpu.swap import fast_kernels
+from ..runners.cuda.cudnn import without_cudnn
 from ..runners.devices import free_bytes
 from .call import Call
 from .dispatch import inside_generate
@@ -52,6 +55,15 @@ def with_job(
 
     prompt = torch.tensor([ids], device=compat.input_device(model))
     return inside_generate(stock, take, input_ids=prompt, attention_mask=torch.ones_like(prompt), **kwargs)
+
+
+@contextlib.contextmanager
+def working(request: Request) -> Iterator[None]:
+    """Around a scheduler's work, and not while the caller has control."""
+    is_cuda = compat.input_device(request.target).type == "cuda"
+    models = [model for model in (request.target, request.draft) if model is not None and request.config.fast_kernels]
+    with torch.no_grad(), fast_kernels(models), without_cudnn() if is_cuda else contextlib.nullcontext():
+        yield
 
 
 def ignores_padding(model: Any, *, trust_hooks: bool) -> bool:
