@@ -7,8 +7,7 @@ import huggingface_hub
 import pytest
 import torch
 
-from hf_specsample.runners import choice, compat
-from hf_specsample.tools.cli import serve
+from hf_specsample.runners import choice
 
 from . import toys
 from .logs import swallowed_errors
@@ -71,16 +70,3 @@ def why_the_hub_is_out_of_reach():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("hub") and (reason := why_the_hub_is_out_of_reach()):
         pytest.skip(f"the Hub is out of reach ({reason})")
-
-
-@pytest.fixture
-def sources(monkeypatch):
-    """`serve` stops where the server would start, and its source of models is put here."""
-    sources = []
-    monkeypatch.setattr(compat, "require_server", lambda: None)
-    monkeypatch.setattr(compat, "run_server", lambda source, listener, **settings: sources.append(source))
-    monkeypatch.setattr(serve.terminal, "show", lambda log: None)
-    monkeypatch.setattr(serve.terminal, "shorten_warnings", lambda: None)
-    monkeypatch.setenv(serve.terminal.TRACEBACK, "")
-    yield sources
-    logging.disable(logging.NOTSET)

@@ -86,7 +86,7 @@ def names_used(tree):
 
 def own_names(tree):
     for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             yield node.name
         elif isinstance(getattr(node, "ctx", None), ast.Store):
             yield getattr(node, "attr", None) or getattr(node, "id", None)

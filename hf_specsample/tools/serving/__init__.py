@@ -1,1 +1,1 @@
-"""An OpenAI-compatible endpoint: transformers' own server, with a model that speculates."""
+"""An OpenAI-compatible server: routes on an event loop, and one worker that runs the model."""

@@ -16,6 +16,7 @@ from hf_specsample.tools.cli.main import main
 
 from ... import families
 from ...oracle import plain
+from ...tools.serving.running import assert_served_with_drafts
 from ...toys import prompts, tokenizer
 from . import toys
 from .test_eagle3_layouts import publish
@@ -75,15 +76,9 @@ def test_by_bench(tmp_path, kind):
 
 
 @every_kind
-def test_by_serve(tmp_path, sources, kind):
+def test_by_serve(tmp_path, kind):
     folder, name = saved(kind, tmp_path)
-    assert main(["serve", "--port", "0", "--target", folder, "--draft", name, "--draft-length", "2"]) == 0
-    (source,) = sources
-    served = source.model()
-    output = served.generate(**INPUTS)
-    stats = last_stats(served._target)
-    assert stats.drafted and stats.fallback is None
-    assert output.tolist() == plain(toys.pair(kind).target, **INPUTS).tolist()
+    assert_served_with_drafts("--target", folder, "--draft", name)
 
 
 def test_a_hub_repository_whose_config_claims_a_plain_llama(tmp_path, monkeypatch):

@@ -4,16 +4,12 @@ import json
 import re
 
 import pytest
-import torch
 
-from hf_specsample import last_stats
-from hf_specsample.runners import compat
-from hf_specsample.tools.cli import serve
 from hf_specsample.tools.cli.main import main
 
 from ... import toys
 from ...drafters.heads import toys as heads
-from ...oracle import plain
+from ..serving.running import assert_served_with_drafts
 
 DRAFTS = pytest.mark.parametrize(("target", "draft"), [("wide", "self"), ("glm", "mtp"), ("llama", "eagle")])
 
@@ -56,15 +52,6 @@ def test_bench(command, draft, tmp_path):
 
 
 @DRAFTS
-def test_serve(command, monkeypatch):
-    sources = []
-    monkeypatch.setattr(compat, "require_server", lambda: None)
-    monkeypatch.setattr(compat, "run_server", lambda source, listener, **settings: sources.append(source))
-    monkeypatch.setattr(serve.terminal, "show", lambda log: None)
-    monkeypatch.setattr(serve.terminal, "shorten_warnings", lambda: None)
-    assert command("serve", "--port", 0) == 0
-    model = sources[0].model()
-    ids = plain(model, **toys.prompts())
-    stats = last_stats(model._target)
-    assert stats.drafted and stats.fallback is None
-    assert torch.equal(ids, plain(model, **toys.prompts(), speculative_config=dict(draft_length=0)))
+def test_serve(folder, target, draft, monkeypatch):
+    monkeypatch.chdir(folder)
+    assert_served_with_drafts("--target", target, "--draft", draft)

@@ -1,0 +1,111 @@
+"""What a request must pass before a route sees it. A route is cancelled when its client hangs up."""
+
+import asyncio
+import hmac
+import ipaddress
+import socket
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from .errors import ApiError
+
+ANY = "*"
+
+
+@dataclass(frozen=True)
+class Access:
+    most_bytes: int  # in a body
+    most_requests: int  # that run or wait
+    host: str = "127.0.0.1"  # as the user spelt it
+    is_local: bool = True  # it listens on loopback
+    api_key: str | None = None
+    origins: Sequence[str] = ()  # web pages that may call it
+
+    def check(self, headers: Headers, path: str) -> None:
+        host, origin = headers.get("host", ""), headers.get("origin")
+        if ANY not in self.origins:
+            if not self._is_own(_name_in(f"//{host}")):
+                raise ApiError("Host", "that is not a name of this server; see --enable-cors", 403)
+            if origin is not None and origin not in (*self.origins, f"http://{host}"):
+                raise ApiError("Origin", "web pages may not call this server; see --enable-cors", 403)
+        if self.api_key is not None and path != "/health":
+            scheme, _, key = headers.get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(key.encode("latin-1"), self.api_key.encode()):
+                raise ApiError(None, "the API key is missing or wrong", 401, "invalid_api_key")
+
+    def _is_own(self, name: str) -> bool:
+        """A web page can point a name of its own at this address, but it cannot then have the key."""
+        if name in ("localhost", self.host.lower(), *map(_name_in, self.origins)):
+            return True
+        if not self.is_local and (self.api_key is not None or name == socket.gethostname().lower()):
+            return True
+        try:
+            return ipaddress.ip_address(name).is_loopback or not self.is_local
+        except ValueError:
+            return False
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
+        self._requests = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_work, body = scope["method"] == "POST", _Body(receive)
+        try:
+            self._access.check(Headers(scope=scope), scope["path"])
+            if is_work and self._requests >= (most := self._access.most_requests):
+                raise ApiError(None, f"the server has {most} requests already; see --max-requests", 429)
+            self._requests += is_work
+            try:
+                await self._until_hang_up(scope, await body.read(self._access.most_bytes), receive, send)
+            finally:
+                self._requests -= is_work
+        except ApiError as error:
+            async for _ in body.chunks():  # a client that is still sending would see a broken pipe, and not the status
+                pass
+            await error.response()(scope, receive, send)
+
+    async def _until_hang_up(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        messages: asyncio.Queue[Message] = asyncio.Queue()
+        messages.put_nowait({"type": "http.request", "body": body})
+        route = asyncio.ensure_future(self._app(scope, messages.get, send))
+        hang_up = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([route, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            if route.done():
+                route.result()
+        finally:
+            route.cancel()
+            hang_up.cancel()
+
+
+class _Body:
+    def __init__(self, receive: Receive) -> None:
+        self._receive, self._has_more = receive, True
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        """Those that are left."""
+        while self._has_more:
+            message = await self._receive()
+            self._has_more = message.get("more_body", False)
+            yield message.get("body", b"")
+
+    async def read(self, most_bytes: int) -> bytes:
+        body = bytearray()
+        async for chunk in self.chunks():
+            body += chunk
+            if len(body) > most_bytes:
+                raise ApiError(None, f"the body is larger than {most_bytes:,} bytes; see --max-body-size", 413)
+        return bytes(body)
+
+
+def _name_in(url: str) -> str:
+    try:
+        return urlsplit(url).hostname or ""
+    except ValueError:
+        return ""

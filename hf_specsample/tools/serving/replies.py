@@ -1,0 +1,168 @@
+"""One choice of a request: its prompt and settings, and its tokens as they turn into text."""
+
+import operator
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import transformers as tf
+from torch import Tensor
+
+from ...drafters.prediction import repeated
+from ...plugin.dispatch import last_stats
+from ...stats import Origin
+from ..text.pieces import Pieces
+from .errors import ApiError
+from .grammars import Constraint, Grammar
+from .parsing import CONTENT, REASONING, TOOL_CALLS, Delta, Parser, Syntax
+from .plans import Plan, as_list
+from .scores import Logprob, Logprobs, Penalties
+from .stops import Stops
+from .tasks import Generate, Task
+
+_LEAD_IN = 8  # tokens of a prompt, which decide whether what continues it begins with a space
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    media: dict[str, Any] = {}  # with images or sounds, all the inputs of `generate`
+    syntax: Syntax | None = None
+    grammar: Grammar | None = None
+    is_continued: bool = False  # the reply goes on from it, and is no new message
+
+
+@dataclass
+class Counts:
+    prompt: int
+    cached: int = 0
+    tokens: int = 0
+    accepted: int = 0  # from drafts
+    reasoning: int = 0
+    repeated: int = 0  # of the predicted tokens
+    not_repeated: int = 0
+
+
+class Reply(Task):
+    """A streamer, which sends a `Delta` for each piece of text."""
+
+    def __init__(self, plan: Plan, prompt: Prompt, seed: int) -> None:
+        super().__init__()
+        served, request = plan.served, plan.request
+        self.prompt, self.seed, self.options, self.predicted = prompt, seed, plan.options, plan.predicted
+        self._tokens: list[int] = []
+        self.counts = Counts(len(prompt.ids))
+        self.finish_reason: str | None = None
+        self._model, self._specials, self._ends = served.model, served.specials, plan.ends
+        self._pieces, self._stops = Pieces(served.tokenizer), Stops(plan.stops)
+        self._parser = prompt.syntax and Parser(prompt.syntax)
+        self._has_called = False
+        self._waiting: deque[tuple[int, Logprob]] = deque()  # each with the place at which its token's text begins
+        self._written = self._released = 0  # characters
+        for token in prompt.ids[-_LEAD_IN:] if prompt.is_continued else ():
+            self._pieces.add(token)
+
+        self._logprobs = None
+        if plan.alternatives is not None:
+            self._logprobs = Logprobs(plan.alternatives, served.grammars.token_bytes)
+        processors: list[Any] = [self._logprobs] if self._logprobs else []
+        if plan.penalty != 1:
+            processors.append(tf.RepetitionPenaltyLogitsProcessor(plan.penalty))
+        if plan.bias or request.presence_penalty or request.frequency_penalty:
+            processors.append(Penalties(plan.bias, request.presence_penalty, request.frequency_penalty))
+        room = served.context - len(prompt.ids)
+        self.settings = plan.settings | dict(max_new_tokens=min(plan.max_tokens or room, room))
+        if prompt.grammar is not None:
+            self._ends = self.settings["eos_token_id"] = plan.ends or as_list(served.tokenizer.eos_token_id)
+            if not self._ends:
+                raise ApiError("model", "it has no end-of-sequence token, so its replies cannot be given a format")
+            processors.append(Constraint(prompt.grammar, self._ends))
+        self.settings["logits_processor"] = tf.LogitsProcessorList(processors)
+
+    @property
+    def max_length(self) -> int:
+        return self.counts.prompt + self.settings["max_new_tokens"]
+
+    @property
+    def is_over(self) -> bool:
+        return self.is_cancelled or self.finish_reason is not None
+
+    def run_alone(self, generate: Generate) -> None:
+        def is_over(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+            return torch.full((1,), self.is_over, device=ids.device)
+
+        ids = torch.tensor([self.prompt.ids])
+        inputs = self.prompt.media or dict(input_ids=ids, attention_mask=torch.ones_like(ids))
+        options = self.options | dict(seed=self.seed)
+        settings = self.settings | (dict(predicted_ids=[self.predicted]) if self.predicted else {})
+        generate(inputs, options, **settings, streamer=self, stopping_criteria=[is_over])
+        self.counts.cached = getattr(last_stats(self._model), "cached_tokens", 0)
+
+    def put_origins(self, origins: Sequence[Origin]) -> None:
+        self.counts.accepted += origins[0] == "accepted" and not self.is_over
+
+    def put(self, tokens: Tensor) -> None:
+        if tokens.ndim > 1 or self.is_over:  # `generate` first puts the prompt
+            return
+        token = int(tokens[0])
+        self._tokens.append(token)
+        self.counts.tokens += 1
+        self.counts.reasoning += self._parser is not None and self._parser.kind == REASONING
+        if token in self._ends:
+            return self._close("stop")
+        if self._logprobs is not None:
+            self._waiting.append((self._written, self._logprobs.of(token)))
+        piece = self._pieces.add(token)
+        if self._parser is not None and token in self._specials:  # `Pieces` leaves it out
+            self._parser.note_special(self._specials[token])
+            piece += self._specials[token]
+        self._written += len(piece)
+        self._release(self._stops.feed(piece))
+        if self._stops.is_met or (self._parser is not None and self._parser.is_over):
+            self._close("stop")
+
+    def end(self) -> None:
+        """`generate` also ends its streamer after an error, so the worker has the last word."""
+
+    def finish(self) -> None:
+        if not self.is_over:
+            self._close("length")
+        if self.predicted:
+            self.counts.repeated = repeated(self.predicted, self._tokens)
+            self.counts.not_repeated = len(self.predicted) - self.counts.repeated
+
+    def __str__(self) -> str:
+        counts = self.counts
+        drafts = f"{counts.tokens} tokens, {counts.accepted} of them from drafts"
+        return f"{drafts}, for a prompt of {counts.prompt} with {counts.cached} cached"
+
+    def _close(self, reason: str) -> None:
+        if not self._stops.is_met:
+            self._release(self._stops.feed(self._pieces.flush()) + self._stops.held)
+        is_cut = reason == "length" and not self._stops.is_met
+        if self._parser is not None:
+            self._send(self._parser.end(is_cut=is_cut))
+        self.finish_reason = "length" if is_cut else "tool_calls" if self._has_called else "stop"
+
+    def _release(self, text: str) -> None:
+        self._released += len(text)
+        if text:
+            self._send([Delta(CONTENT, text)] if self._parser is None else self._parser.feed(text))
+
+    def _send(self, deltas: list[Delta]) -> None:
+        for delta in deltas:
+            logprobs = []
+            while self._waiting and self._waiting[0][0] < self._released:
+                logprobs.append(self._waiting.popleft()[1])
+            self._has_called |= delta.kind == TOOL_CALLS
+            self.send(delta._replace(logprobs=logprobs) if delta.kind == CONTENT else delta)
+
+
+def replies_to(plan: Plan, *prompts: Prompt) -> list[Reply]:
+    return [Reply(plan, prompt, seed) for prompt in prompts for seed in plan.seeds()]
+
+
+def total(replies: Sequence[Reply], name: str) -> int:
+    """Of one of their `Counts`."""
+    return sum(map(operator.attrgetter(f"counts.{name}"), replies))

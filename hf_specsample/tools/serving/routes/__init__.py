@@ -1,0 +1,1 @@
+"""One file for each of OpenAI's routes: its fields, and its answer."""

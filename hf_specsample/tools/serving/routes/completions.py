@@ -1,0 +1,89 @@
+"""/v1/completions"""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from .. import fields
+from ..answers import Choices, Json
+from ..errors import ApiError
+from ..parsing import CONTENT, Delta
+from ..plans import Plan
+from ..replies import Prompt, replies_to
+from ..served import Served
+
+_KIND = "text_completion"
+_Ids = Annotated[list[fields.Count], Field(fail_fast=True)]
+
+
+class CompletionRequest(fields.TextRequest):
+    prompt: str | _Ids | Annotated[list[str | _Ids], Field(fail_fast=True)]
+    max_tokens: fields.Positive | None = None
+    n: fields.Choices = 1
+    best_of: fields.Choices | None = None
+    logprobs: fields.Alternatives | None = None
+    echo: bool = False
+    suffix: Literal[""] = ""
+
+
+class CompletionAnswer(Choices):
+    def __init__(self, served: Served, body: bytes) -> None:
+        request = fields.parsed(CompletionRequest, body)
+        served.require(request.model)
+        is_one = isinstance(request.prompt, str) or not request.prompt or isinstance(request.prompt[0], int)
+        given: Any = [request.prompt] if is_one else request.prompt
+        if len(given) * request.n > fields.MOST_CHOICES:
+            raise ApiError("prompt", f"a request may have {fields.MOST_CHOICES} choices in all")
+        if request.best_of not in (None, request.n):
+            raise ApiError("best_of", "this server takes it only where it equals n")
+        if request.echo and request.logprobs is not None:
+            raise ApiError("echo", "this server has no logprobs for a prompt; leave out echo or logprobs")
+        prompts = [Prompt(_ids_of(served, prompt), is_continued=True) for prompt in given]
+        plan = Plan(served, request, request.max_tokens, request.n, request.logprobs)
+        super().__init__(served, request, replies_to(plan, *prompts), request.n, "cmpl-")
+        texts = [one if isinstance(one, str) else served.tokenizer.decode(one) for one in given for _ in plan.seeds()]
+        self._has_logprobs = request.logprobs is not None
+        self._deltas = [[Delta(CONTENT, text)] if request.echo else [] for text in texts]
+        self._starts = [0 if request.echo else len(text) for text in texts]  # offsets count from the prompt's start
+        self._offsets = list(self._starts)
+
+    def opening(self) -> Iterator[Json]:
+        for index, deltas in enumerate(self._deltas):
+            if deltas:
+                yield self.chunk(_KIND, self._choice(index, deltas, 0))
+
+    def add(self, index: int, result: Delta | None) -> Iterator[Json]:
+        deltas, offset = [] if result is None else [result], self._offsets[index]
+        self._deltas[index] += deltas
+        self._offsets[index] += sum(len(entry["token"]) for delta in deltas for entry in delta.logprobs)
+        yield self.chunk(_KIND, self._choice(index, deltas, offset, is_last=result is None))
+
+    def closing(self) -> list[Json | str]:
+        return self.last_chunks(_KIND)
+
+    def whole(self) -> Json:
+        parts = enumerate(zip(self._deltas, self._starts, strict=True))
+        return self.with_usage(_KIND, *(self._choice(index, *part, is_last=True) for index, part in parts))
+
+    def _choice(self, index: int, deltas: list[Delta], offset: int, *, is_last: bool = False) -> Json:
+        logprobs: Json = dict(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=[])
+        for entry in (entry for delta in deltas for entry in delta.logprobs):
+            logprobs["tokens"].append(entry["token"])
+            logprobs["token_logprobs"].append(entry["logprob"])
+            logprobs["top_logprobs"].append({one["token"]: one["logprob"] for one in (*entry["top_logprobs"], entry)})
+            logprobs["text_offset"].append(offset)
+            offset += len(entry["token"])
+        return dict(
+            index=index,
+            text="".join(delta.text for delta in deltas),
+            logprobs=logprobs if self._has_logprobs else None,
+            finish_reason=self.tasks[index].finish_reason if is_last else None,
+        )
+
+
+def _ids_of(served: Served, prompt: str | list[int]) -> list[int]:
+    ids = served.encode(prompt, "prompt") if isinstance(prompt, str) else prompt
+    served.require_fit(ids, "prompt")
+    served.require_known(ids, "prompt")
+    return ids

@@ -1,0 +1,149 @@
+"""A request to /v1/responses, and the same as a chat."""
+
+from typing import Annotated, Any, Literal
+
+from openai.types.responses import ResponseFormatTextJSONSchemaConfigParam, ToolChoiceFunctionParam
+from openai.types.shared_params import ResponseFormatJSONObject, ResponseFormatText
+from pydantic import BeforeValidator, Field
+
+from .. import fields
+from ..formats import Format
+from ..messages import Echoed, Function, Link, Medium, Message, ToolCall
+
+
+class TextPart(Echoed):
+    type: Literal["input_text", "output_text", "reasoning_text", "text"]
+    text: str
+
+
+class ImagePart(fields.Fields):
+    type: Literal["input_image"]
+    image_url: str
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+
+
+Content = str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]]
+
+
+class MessageItem(Echoed):
+    type: Literal["message"]
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Content
+
+
+class CallItem(Echoed):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: str
+
+
+class OutputItem(Echoed):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: Content
+
+
+class ReasoningItem(Echoed):
+    type: Literal["reasoning"]
+    content: list[TextPart] = []
+
+
+Item = Annotated[
+    MessageItem | CallItem | OutputItem | ReasoningItem,
+    Field(discriminator="type"),
+    BeforeValidator(lambda item: dict(type="message") | item if isinstance(item, dict) else item),
+]
+
+
+class Tool(fields.Fields):
+    type: Literal["function"]
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+    defer_loading: Literal[False] = False
+
+
+class AllowedChoice(fields.Fields):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: list[ToolChoiceFunctionParam]
+
+
+class Text(fields.Fields):
+    format: Annotated[
+        ResponseFormatText | ResponseFormatJSONObject | ResponseFormatTextJSONSchemaConfigParam,
+        Field(discriminator="type"),
+    ] = {"type": "text"}
+    verbosity: Literal["medium"] = "medium"
+
+
+class Reasoning(fields.Fields):
+    effort: str | None = None
+    summary: Literal["auto"] | None = None  # it gets the whole reasoning
+
+
+class ResponseRequest(fields.TextRequest):
+    input: str | Annotated[list[Item], Field(min_length=1)]
+    instructions: str | None = None
+    max_output_tokens: fields.Positive | None = None
+    tools: list[Tool] = []
+    tool_choice: (
+        Literal["none", "auto", "required"]
+        | Annotated[ToolChoiceFunctionParam | AllowedChoice, Field(discriminator="type")]
+    ) = "auto"
+    parallel_tool_calls: bool = True
+    text: Text = Text()
+    reasoning: Reasoning = Reasoning()
+    top_logprobs: fields.Alternatives = 0
+    # Reasoning needs no encryption to be sent back: a reasoning item holds its text.
+    include: list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = []
+    truncation: Literal["disabled"] = "disabled"
+    background: Literal[False] = False
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def format(self) -> Format:
+        functions = [tool.model_dump(exclude={"type", "defer_loading"}, exclude_none=True) for tool in self.tools]
+        choice, wanted, is_parallel = self.tool_choice, self.text.format, self.parallel_tool_calls
+        schema = None if wanted["type"] == "text" else wanted.get("schema", dict(type="object"))
+        if isinstance(choice, str):
+            return Format(functions, choice, None, is_parallel, schema, "text.format")
+        if isinstance(choice, AllowedChoice):
+            names = [tool["name"] for tool in choice.tools]
+            return Format(functions, choice.mode, names, is_parallel, schema, "text.format")
+        return Format(functions, "required", [choice["name"]], False, schema, "text.format")
+
+    def messages(self) -> list[Message]:
+        """The reasoning, text and calls of one turn make one message."""
+        messages = [Message(role="system", content=self.instructions)] if self.instructions else []
+        if isinstance(self.input, str):
+            return [*messages, Message(role="user", content=self.input)]
+        reasoning = None
+        for item in self.input:
+            if isinstance(item, ReasoningItem):
+                reasoning = "".join(part.text for part in item.content) or None
+                continue
+            if isinstance(item, OutputItem):
+                messages.append(Message(role="tool", content=_content(item.output), tool_call_id=item.call_id))
+            elif isinstance(item, MessageItem):
+                messages.append(Message(role=item.role, content=_content(item.content)))
+            elif reasoning or not messages or messages[-1].role != "assistant":
+                messages.append(Message(role="assistant"))
+            if isinstance(item, CallItem):
+                function = Function(name=item.name, arguments=item.arguments)
+                messages[-1].tool_calls.append(ToolCall(id=item.call_id, function=function))
+            if reasoning and messages[-1].role == "assistant":
+                messages[-1].reasoning_content = reasoning
+            reasoning = None
+        return messages
+
+
+def _content(content: Content) -> Any:
+    return content if isinstance(content, str) else list(map(_part, content))
+
+
+def _part(part: TextPart | ImagePart) -> Any:
+    if isinstance(part, TextPart):
+        return dict(type="text", text=part.text)
+    return Medium(type="image_url", image_url=Link(url=part.image_url, detail=part.detail))
