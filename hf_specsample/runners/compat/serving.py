@@ -5,7 +5,6 @@ from typing import Any
 import transformers as tf
 from packaging.version import Version
 
-DERIVED_CONFIG = "_from_model_config"  # a key in a saved generation config
 _SERVES_SINCE = "5.25"  # for its response templates
 
 

@@ -8,7 +8,6 @@ import pydantic_core
 from pydantic import BeforeValidator, Field
 
 from ...config import options_in
-from ...runners import compat
 from .errors import ApiError
 
 MOST_CHOICES = 128
@@ -65,7 +64,13 @@ class GenerationConfig(Fields):
     bos_token_id: int = Field(default=0, exclude=True)
     pad_token_id: int = Field(default=0, exclude=True)
     transformers_version: str = Field(default="", exclude=True)
-    is_derived: bool = Field(default=False, alias=compat.DERIVED_CONFIG, exclude=True)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _read(cls, given: Any) -> Any:
+        """It may come as JSON in a string. A saved one has private notes too."""
+        given = json.loads(given) if isinstance(given, str) else given
+        return {name: given[name] for name in given if name[:1] != "_"} if isinstance(given, dict) else given
 
     @pydantic.field_validator("speculative_config")
     @classmethod
@@ -100,9 +105,7 @@ class TextRequest(Fields):
     min_p: Fraction | None = None
     repetition_penalty: Factor | None = None
     repeat_penalty: Factor | None = None
-    generation_config: Annotated[
-        GenerationConfig, BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
-    ] = GenerationConfig()
+    generation_config: GenerationConfig = GenerationConfig()
 
 
 Kind = TypeVar("Kind", bound=Fields)

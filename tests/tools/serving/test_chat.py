@@ -188,6 +188,7 @@ def test_what_the_model_is_told(server):
     [
         dict(stop=[], logit_bias={}, n=1, tools=[], logprobs=False, top_logprobs=0, audio=None),
         dict(user="me", metadata=dict(a="b"), store=False, service_tier="auto", modalities=["text"]),
+        dict(generation_config='{"_from_model_config": true, "pad_token_id": 0, "top_k": null, "use_cache": null}'),
         dict(model="org/other", response_format=dict(type="text"), reasoning_effort="none", seed=-1, stop=""),
         dict(tools=[dict(type="function", function=dict(LAMP, strict=None))], tool_choice="none"),
     ],
