@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 
 Rule = Literal["rejection", "block", "coupled"]
 RULES: tuple[Rule, ...] = get_args(Rule)
-OWN_DRAFTS = ("self", "mtp")  # these come from the target; any other string is a Hub name or a folder
+OWN_DRAFTS = ("auto", "self", "mtp")  # these come from the target; any other string is a Hub name or a folder
 MOST_DRAFT_TOKENS = 256  # a round drafts them all, and holds a distribution for each, even if the first is rejected
 
 
@@ -30,8 +30,9 @@ class SpeculativeConfig:
         lookup: Also draft by copying from the context. None means on at a tuned length and off at a fixed one.
         fast_kernels: False leaves every matrix product to PyTorch.
         seed: Sample from a private generator with this seed rather than from torch's global one.
-        draft: "self" for a 4-bit copy of the target, "mtp" for its own prediction layers, or the Hub name or folder of
-            a draft, which is loaded once for a target. A call's `assistant_model` goes before it.
+        draft: "auto" for the best drafters that need no download, "self" for a 4-bit copy of the target, "mtp" for its
+            own prediction layers, or the Hub name or folder of a draft, which is loaded once for a target. A call's
+            `assistant_model` goes before it.
         trust_hooks: Your word that the hooks on the target treat every token alike, and may see rejected ones. Without
             it, a target with a hook of yours decodes a token at a time.
         prefix_cache: True keeps keys and values between calls, for prompts that begin alike. Write to no weight
@@ -58,7 +59,7 @@ class SpeculativeConfig:
             "lookup": (isinstance(self.lookup, bool | None), "True, False or None"),
             "fast_kernels": (isinstance(self.fast_kernels, bool), "True or False"),
             "seed": (self.seed is None or (is_count(self.seed) and self.seed < 2**64), "None or from 0 to 2**64 - 1"),
-            "draft": (self.draft is None or is_named, 'None, "self", "mtp", a Hub name or a folder'),
+            "draft": (self.draft is None or is_named, 'None, "auto", "self", "mtp", a Hub name or a folder'),
             "trust_hooks": (isinstance(self.trust_hooks, bool), "True or False"),
             "prefix_cache": (isinstance(self.prefix_cache, bool | None), "True, False or None"),
         }

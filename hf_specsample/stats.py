@@ -26,6 +26,7 @@ class SpeculativeStats:
         cached_tokens: Prompt tokens that the target did not have to read.
         scored_tokens: Tokens put through the target, prompts and padding included.
         drafters: `accepted`, by the drafter.
+        unused: For a drafter that has no token in the output, why.
         runner: What ran the target, and why nothing faster did. None if stock `generate` took the call.
     """
 
@@ -43,6 +44,7 @@ class SpeculativeStats:
     cached_tokens: int = 0
     scored_tokens: int = 0
     drafters: dict[str, int] = field(default_factory=dict)
+    unused: dict[str, str] = field(default_factory=dict)
 
     @property
     def acceptance_rate(self) -> float:
@@ -56,9 +58,16 @@ class SpeculativeStats:
         if self.fallback and not self.rounds:
             return f"no speculation: {self.fallback}"
         tokens = max(self.total_tokens, self.new_tokens)
-        line = (
-            f"{tokens} tokens in {self.rounds} rounds ({tokens / max(self.rounds, 1):.2f} a round), "
-            f"{self.accepted} of {self.drafted} drafted tokens accepted ({self.acceptance_rate:.0%}), "
-            f"draft {self.draft_seconds:.2f} s, target {self.target_seconds:.2f} s, rule {self.verification}"
-        )
-        return f"{line}; fell back: {self.fallback}" if self.fallback else line
+        runner, _, passed_over = (self.runner or "").partition("; ")
+        line = f"{tokens} tokens in {self.rounds} rounds ({tokens / max(self.rounds, 1):.2f} a round)"
+        line += f" on the {runner} runner" if runner else ""
+        line += f", {self._acceptance()}, draft {self.draft_seconds:.2f} s, target {self.target_seconds:.2f} s"
+        notes = [self.fallback and f"fell back: {self.fallback}", *self.unused.values(), passed_over]
+        return "; ".join([f"{line}, rule {self.verification}", *filter(None, notes)])
+
+    def _acceptance(self) -> str:
+        if not self.drafted:
+            return "nothing drafted"
+        earned = sorted(self.drafters.items(), key=lambda item: -item[1])
+        shares = "".join(f", {count} from {drafter}" for drafter, count in earned if drafter)
+        return f"{self.accepted} of {self.drafted} drafted tokens accepted ({self.acceptance_rate:.0%}{shares})"

@@ -1,7 +1,7 @@
 """The one interface to a source of draft tokens."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -17,6 +17,18 @@ class Draw(Protocol):
 
 # Is told, after a round on a runner that is not graphed, which runner that is.
 OnEager = Callable[[str], None]
+
+
+class Outlay(NamedTuple):
+    """What it takes to make a drafter."""
+
+    passes: float  # plain ones of the target
+    seconds: float  # besides
+    written: float  # the tokens of earlier replies that it could have drafted for
+
+
+class Unfit(Exception):
+    """A drafter cannot serve this call, for a reason that is no fault."""
 
 
 class Drafter(Protocol):
@@ -48,4 +60,16 @@ class Drafter(Protocol):
 
     def needs_lock_step(self) -> bool:
         """Whether it drafts only for all rows at once, from one column. It is asked before a batch's first draft."""
+        return False
+
+    def is_ready(self, repays: Callable[[Outlay], bool]) -> bool:
+        """Asked before each round. One that is dear to make waits until that `repays`."""
+        return True
+
+    def continues(self) -> bool:
+        """Whether it can also add to a draft that another has begun, and so guess all through a cascade."""
+        return False
+
+    def checks_guesses(self) -> bool:
+        """Whether it reads `draft.guesses`, and so can lead a cascade."""
         return False

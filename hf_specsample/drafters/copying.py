@@ -31,6 +31,9 @@ class CopyingDrafter(Drafter):
             length = np.flatnonzero(confidence.any(0))[-1] + 1
             draft.add(torch.from_numpy(tokens[:, :length]), torch.from_numpy(confidence[:, :length]))
 
+    def continues(self) -> bool:
+        return True
+
     def _guesses(self, text: Text, drafted: Sequence[int]) -> Iterator[Guess]:
         """What may follow `text` and the tokens `drafted` after it."""
         raise NotImplementedError

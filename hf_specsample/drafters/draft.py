@@ -1,7 +1,7 @@
 """One round's draft."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ class Draft(Excerpt):
     stops: Sequence[int] = ()  # the tokens that end a reply
     planned: int = 0  # the length that is expected to pay best
     judge: Callable[["Draft"], bool] | None = None  # the planner's second thoughts, after each column
+    guesses: Tensor | None = None  # [rows, n], at its next columns, which `judge` may leave for a cascade
     drafter: str = ""  # the name of whoever filled it
     confidence: Any = None  # [rows, length], once it has a column
     probs: list[Tensor | None] = field(default_factory=list)  # [rows, vocab] a column; None for a token not drawn
@@ -38,6 +39,10 @@ class Draft(Excerpt):
     def wants_more(self) -> bool:
         """Ask once before each column. At a tuned length this reads the last one's confidence from the device."""
         return self.length < self.planned if self.judge is None else self.length < self.room and self.judge(self)
+
+    def fork(self) -> "Draft":
+        """The same so far, for another drafter to go on with."""
+        return replace(self, probs=list(self.probs), judge=None, guesses=None, broken=None)
 
     def has_ended(self) -> bool:
         """Whether it ends every row. A model is often sure of what follows its reply, and would draft on."""

@@ -9,7 +9,7 @@ from ..notices import survived
 from ..runners.base import Scored
 from ..runners.devices import download
 from ..runners.texts import Text
-from .base import Drafter
+from .base import Drafter, Outlay, Unfit
 from .draft import Draft
 
 
@@ -48,11 +48,20 @@ class Guarded(Drafter):
     def needs_lock_step(self) -> bool:
         return bool(self._call(self._drafter.needs_lock_step))
 
+    def is_ready(self, repays: Callable[[Outlay], bool]) -> bool:
+        return bool(self._call(self._drafter.is_ready, repays))
+
+    def continues(self) -> bool:
+        return bool(self._call(self._drafter.continues))
+
+    def checks_guesses(self) -> bool:
+        return bool(self._call(self._drafter.checks_guesses))
+
     def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return None if self.has_failed else method(*arguments)
         except Exception as error:
-            self._fail(survived(self.name, error))
+            self._fail(str(error) if isinstance(error, Unfit) else survived(self.name, error))
             return None
 
     def _fail(self, reason: str) -> None:

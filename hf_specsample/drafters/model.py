@@ -10,6 +10,7 @@ from ..lazy import lazy
 from ..runners import compat
 from ..runners.base import Scored
 from ..runners.texts import Excerpt, Text
+from ..sampling.rules import leading
 from .base import Drafter, Draw, OnEager
 from .draft import Draft
 from .draft_model import DraftModel
@@ -36,9 +37,13 @@ class ModelDrafter(Drafter):
         self._relative_size = functools.cache(relative_size)
         self._context, self._vocab = compat.context_size(model.base), compat.embedding_rows(model.base)
         self._known: dict[Text, int] = {}  # of a text that it has yet to read, the tokens that it has read before
+        self._latest: Draft | None = None  # that it has filled in this round
 
     def propose(self, draft: Draft) -> None:
         assert self._draw is not None
+        if self._latest is not None:
+            self.keep(dict(zip(draft.texts, self._agreed(draft, max(draft.length - 1, 0)), strict=True)))
+        self._latest = draft
         while draft.wants_more():
             scored = self.score(draft, may_lack=draft.vocab > self._vocab or draft.decided is not None)
             self._draw(draft, scored.logits[:, -1], scored.graphs)
@@ -48,7 +53,21 @@ class ModelDrafter(Drafter):
             self._on_eager(self._model.runner)
 
     def observe(self, draft: Draft, scored: Scored) -> None:
-        self.keep({text: text.settled for text in draft.texts})
+        columns = {text: text.settled for text in draft.texts}
+        if self._latest is not None and self._latest is not draft:
+            columns = dict(zip(columns, map(min, columns.values(), self._agreed(draft, draft.length)), strict=True))
+        self._latest = None
+        self.keep(columns)
+
+    def continues(self) -> bool:
+        return not self._model.is_lock_step  # transformers' caches take only one rewind a round
+
+    def _agreed(self, draft: Draft, most: int) -> list[int]:
+        """In a cascade, each row's column up to which its latest guesses are `draft`, or `most` columns into that."""
+        assert self._latest is not None
+        length = min(self._latest.length, most)
+        same = leading(self._latest.tokens[:, :length] == draft.tokens[:, :length])
+        return (draft.starts + same.cpu().numpy()).tolist()
 
     def leave(self, text: Text) -> None:
         self._known.pop(text, None)

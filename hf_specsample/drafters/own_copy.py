@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from ..config import SpeculativeConfig, uses_lookup
 from ..kernels.faults import loading
 from ..lazy import lazy
@@ -12,6 +14,7 @@ from ..runners.cpu.obstacles import in_architecture
 from ..runners.cuda import four_bits
 from ..runners.reader import Reader
 from ..runners.stock import StockRunner
+from ..runners.texts import Excerpt
 from . import copy_obstacles
 from .base import Drafter, Draw
 from .draft import Draft
@@ -26,12 +29,18 @@ def self_drafters(
     fall_back: Callable[[str], None],
 ) -> list[Drafter]:
     """It does not include the lookup that `config` asks for in any case."""
-    needs_lookup = config.lookup is None and not uses_lookup(config)
     if reason := copy_obstacles.why_not(call, config):
         fall_back(reason)
-        return [LookupDrafter()] if needs_lookup else []
-    drafter = SelfDrafter(call.model, target, draw)
-    return [drafter, _Understudy(drafter)] if needs_lookup else [drafter]
+        return [LookupDrafter()] if _needs_lookup(config) else []
+    return with_understudy(SelfDrafter(call.model, target, draw), config)
+
+
+def with_understudy(drafter: "SelfDrafter", config: SpeculativeConfig) -> list[Drafter]:
+    return [drafter, _Understudy(drafter)] if _needs_lookup(config) else [drafter]
+
+
+def _needs_lookup(config: SpeculativeConfig) -> bool:
+    return config.lookup is None and not uses_lookup(config)
 
 
 class SelfDrafter(Drafter):
@@ -55,12 +64,26 @@ class SelfDrafter(Drafter):
         try:
             with self._rounded.with_tables():
                 while not draft.has_ended() and draft.wants_more():
-                    self._draw(draft, reader.run(draft).logits[:, -1])
+                    self._step(reader, draft)
             self.has_failed = False
         finally:
             reader.keep({text: target.read[text] for text in draft.texts})
             if draft.broken or self.has_failed:
                 reader.runner.store.scrub()
+
+    def _step(self, reader: Reader, draft: Draft) -> None:
+        """One pass. It gives a token, and one more for each of a cascade's guesses that equals what is drawn."""
+        if (guesses := draft.guesses) is None:
+            return self._draw(draft, reader.run(draft).logits[:, -1])
+        ahead = Excerpt(draft.texts, draft.starts, torch.cat([draft.tokens, guesses], 1))
+        logits = reader.run(ahead, guesses.shape[1] + 1).logits.unbind(1)
+        self._draw(draft, logits[0])
+        for guess, following in zip(guesses.unbind(1), logits[1:], strict=True):
+            has_missed = (draft.tokens[:, -1] != guess).cpu().numpy() & draft.wanted[:, draft.length - 1]
+            if has_missed.any() or draft.has_ended():
+                break
+            self._draw(draft, following)
+        reader.keep(dict(zip(draft.texts, (draft.starts + draft.length - 1).tolist(), strict=True)))
 
     def _runner(self, target: Runner, room: int) -> Runner:
         view = self._rounded.view
@@ -74,13 +97,17 @@ class SelfDrafter(Drafter):
 
     @lazy
     def _rounded(self) -> Any:
-        """It needs Numba or bitsandbytes, and may take seconds to make."""
-        if self._is_on_card:
-            return four_bits.rounded_model(self._model)
-        with loading():
-            from ..runners.cpu.rounding import rounded_model
+        return made_copy(self._model)
 
-        return rounded_model(self._model, bits=4)
+
+def made_copy(model: Any) -> Any:
+    """It needs Numba or bitsandbytes, and may take seconds to make."""
+    if copy_obstacles.is_on_card(model):
+        return four_bits.rounded_model(model)
+    with loading():
+        from ..runners.cpu.rounding import rounded_model
+
+    return rounded_model(model, bits=4)
 
 
 class _Understudy(LookupDrafter):

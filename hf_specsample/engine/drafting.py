@@ -8,16 +8,18 @@ import torch
 import transformers as tf
 
 from ..config import uses_lookup
-from ..drafters.base import Drafter
+from ..drafters.base import Drafter, OnEager
 from ..drafters.draft_model import DraftModel, DraftOptions
 from ..drafters.early_exit import first_layers
 from ..drafters.guarded import Guarded
 from ..drafters.heads.base import HeadOptions
 from ..drafters.heads.kinds import drafter_of
+from ..drafters.heads.mtp import MtpDrafter
 from ..drafters.lookup import LookupDrafter
 from ..drafters.model import ModelDrafter
+from ..drafters.offered_copy import OfferedCopy, make_now
 from ..drafters.other_tokenizer import OtherTokenizerDrafter
-from ..drafters.own_copy import self_drafters
+from ..drafters.own_copy import self_drafters, with_understudy
 from ..drafters.prediction import PredictionDrafter
 from ..memory import lock, memory_of
 from ..notices import survived
@@ -53,7 +55,7 @@ class Drafting:
         longest = self._ranks.agree_on(longest_draft(request))
         made = make_drafters(request, call, height, target, recent) if longest else []
         self.longest = longest if self._ranks.agree_on(bool(made)) else 0
-        self.drafters = [Guarded(drafter, request.fall_back) for drafter in made if self._ranks.leads]
+        self.drafters = [Guarded(drafter, _on_failure(request, drafter)) for drafter in made if self._ranks.leads]
         layers = tuple(sorted({tap for drafter in made for tap in drafter.taps}))
         arguments = {name: value for drafter in made for name, value in drafter.tap_arguments.items()}
         self.taps = Taps(layers, {"output_hidden_states": True} | arguments if layers else {})
@@ -80,11 +82,25 @@ class Drafting:
     def report(self, planner: Planner, fallback: str | None, runner: str) -> None:
         """At the end of the call, with what the target has to say."""
         request = self._request
-        tally.add_call(self._call.model, request.draft, planner.tallies)
+        tally.add_call(self._call.model, request.draft, planner.tallies, warns=request.config.draft != "auto")
         if fallback:
             request.fall_back(fallback)
         request.stats.runner = runner
+        self._explain(planner)
         request.stats.fallback = self._ranks.agree_on(request.stats.fallback)
+
+    def _explain(self, planner: Planner) -> None:
+        """Why drafters have no tokens in the output. One that only guessed for a cascade has its share in that."""
+        request, stats = self._request, self._request.stats
+        if request.config.draft == "auto" and (reason := memory_of(request.target).no_mtp):
+            stats.unused[MtpDrafter.name] = reason
+        if not longest_draft(request):
+            stats.unused["all"] = "draft_length is 0"
+        for drafter in (drafter for drafter in self.drafters if not drafter.has_failed):
+            stats.unused.pop(drafter.name, None)
+            has_share = drafter.name in stats.drafters or drafter.name in planner.in_cascades
+            if not (has_share or stats.fallback or (drafter.is_free and stats.accepted)):
+                stats.unused[drafter.name] = planner.why_unused(drafter)
 
 
 def make_drafters(
@@ -95,6 +111,8 @@ def make_drafters(
         makers.append(lambda: _model_drafter(request, call, height, target, recent))
     elif request.config.draft == "self":
         makers.append(lambda: self_drafters(call, target, draw, request.config, request.fall_back))
+    if _offers_copy(request):
+        makers.append(lambda: _offered_copy(request, call, height, target))
     if request.predicted is not None:
         makers.append(lambda: [PredictionDrafter()])
     if uses_lookup(request.config):
@@ -106,8 +124,36 @@ def make_drafters(
         try:
             drafters += make()
         except Exception as error:  # a draft must never be the reason that a call fails
-            request.fall_back(survived("setting up the draft", error))
+            is_asked = request.config.draft != "auto"
+            tell = request.fall_back if is_asked else functools.partial(request.leave_out, "the draft")
+            tell(survived("setting up the draft", error))
     return drafters
+
+
+def make_copy_now(request: Request) -> None:
+    """For a process that will write much: no reply then waits for the 4-bit copy."""
+    if _offers_copy(request) and longest_draft(request) and request.config.fast_kernels:
+        try:
+            make_now(request.target)
+        except Exception as error:  # a call will try again, and say why in its stats
+            survived("making the 4-bit copy", error)
+
+
+def _offers_copy(request: Request) -> bool:
+    """At a fixed length one drafter does all the drafting, and "self" is the copy alone."""
+    if request.config.draft_length == "auto":
+        return request.config.draft == "auto" or request.draft is not None
+    return request.config.draft == "auto" and request.draft is None
+
+
+def _offered_copy(request: Request, call: Prepared, height: int, target: Callable[[], Reader]) -> list[Drafter]:
+    return with_understudy(OfferedCopy(call, target, draw, request.config, height), request.config)
+
+
+def _on_failure(request: Request, drafter: Drafter) -> Callable[[str], None]:
+    """Nobody is warned about a drafter that they did not ask for."""
+    is_offered = isinstance(drafter, OfferedCopy) or (request.config.draft == "auto" and not drafter.is_free)
+    return functools.partial(request.leave_out, drafter.name) if is_offered else request.fall_back
 
 
 def longest_draft(request: Request) -> int:
@@ -125,7 +171,8 @@ def _model_drafter(
         memory_of(compat.base_model(request.target)).drafted_by.add(owner)
     kernels, kind = request.config.fast_kernels, drafter_of(owner)
     conversation = conversation_of(call, owner, request.early_exit)
-    on_eager = functools.cache(functools.partial(advice.on_eager, call.model, owner))
+    on_eager: OnEager = functools.cache(functools.partial(advice.on_eager, call.model, owner))
+    on_eager = (lambda _: None) if request.config.draft == "auto" else on_eager
     if request.config.prefix_cache and request.draft is not None:
         prefixes: PrefixCache | None = prefixes_of(owner, *[call.model] if kind else [], role="draft")
     elif conversation is not None:

@@ -43,6 +43,10 @@ class Request:
             return None
         raise ValueError(f"predicted_ids needs a sequence for each of the {prompts} prompts, not {len(self.predicted)}")
 
+    def leave_out(self, drafter: str, reason: str) -> None:
+        """For a drafter that nobody asked for."""
+        self.stats.unused[drafter] = reason
+
     def fall_back(self, reason: str) -> None:
         self.stats.fallback = self.stats.fallback or reason
         warn_once(self.target, f"hf_specsample is not speculating as asked: {reason}.")

@@ -11,7 +11,7 @@ from ..memory import memory_of
 from ..notices import warn_once
 from ..runners import compat
 from .call import Call
-from .checkpoints.named import named_draft
+from .checkpoints.named import named_draft, spare_layers
 from .options import EarlyExit, Options, take_options
 from .predictions import predictions_in
 from .routing import why_without_draft
@@ -21,9 +21,10 @@ _MOST_PADDING = 1024  # tokens
 
 
 def take_request(call: Call, attached: Options) -> Request:
-    """Raises for bad options, before any work is done. The config's `draft` is "self" if that drafts, or else None."""
+    """Raises for bad options, before any work is done. The config's `draft` is "auto", "self" or None."""
     is_argument = "speculative_config" in call.kwargs
     call.take("speculation_type")  # a head's class says what it is
+    may_use_mtp = call.setting("use_mtp") is not False
     options = take_options(call, attached)
     draft = options.pop("draft", None)
     predicted = predictions_in(call.take("predicted_ids"), _vocabulary_size(call.base))
@@ -36,8 +37,10 @@ def take_request(call: Call, attached: Options) -> Request:
 
     if isinstance(draft, EarlyExit):
         _set_early_exit(request, draft.layers)
-    elif draft == "self":
+    elif draft in ("auto", "self"):
         request.config = replace(request.config, draft=draft)
+        if draft == "auto" and may_use_mtp and not why_without_draft(call):
+            request.draft = spare_layers(call.base)
     elif isinstance(draft, str):
         request.draft = None if why_without_draft(call) else named_draft(draft, call.base)
     else:

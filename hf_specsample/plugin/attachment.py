@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..config import options_in
-from .checkpoints.named import named_draft, settled
+from .checkpoints.named import named_draft, settled, spare_layers
 from .options import Options, require_draft
 
 
@@ -32,6 +32,8 @@ def attach(target: Any, draft: Any, options: dict[str, Any]) -> Attachment:
             raise ValueError('the draft is the target itself; for a 4-bit copy of it, pass "self"')
     elif draft is not None:
         draft = settled(options_in({"draft": draft})["draft"])
-        if draft != "self":
+        if draft == "auto":
+            spare_layers(target)
+        elif draft != "self":
             named_draft(draft, target)
     return Attachment(draft, options)

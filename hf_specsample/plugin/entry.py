@@ -21,14 +21,15 @@ def generate(model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
     return dispatch(model, require_generate(model), args, kwargs, attached_to(model))
 
 
-def enable(model: Model, draft: torch.nn.Module | str | os.PathLike[str] | None = None, **options: Any) -> Model:
+def enable(model: Model, draft: torch.nn.Module | str | os.PathLike[str] | None = "auto", **options: Any) -> Model:
     """Make `model.generate` use speculative sampling, until `disable`. Returns `model`.
 
-    With a draft or any option, every call speculates. With neither, only a call that asks for it does.
+    With a draft or any option, every call speculates. With None alone, only a call that asks for it does.
     Both replace what an earlier `enable` attached, and a call's own arguments override them one by one.
 
     Args:
-        draft: A model, "self" for a 4-bit copy of `model`, "mtp" for its prediction layers, or a Hub name or folder.
+        draft: "auto" for the best drafters that need no download, "self" for a 4-bit copy of `model`, "mtp" for its
+            prediction layers, a model, or a Hub name or folder.
         options: Fields of `SpeculativeConfig`.
     """
     require_generate(model)
@@ -50,6 +51,7 @@ def disable(model: Model) -> Model:
     memory.drafts.clear()
     memory.copies.pop(4, None)
     memory.card_copy.clear()
+    memory.written_without_copy = 0.0
     for part in _parts(model):
         if isinstance(enabled := vars(part).get("generate"), _Enabled):
             del vars(part)["generate"]

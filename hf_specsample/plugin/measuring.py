@@ -22,6 +22,7 @@ class SpeculativeLogitsProcessor(tf.LogitsProcessor):
     It measures how well `draft` matches the target and cannot speed anything up: the target still runs once a token.
     transformers calls it before temperature, top-k and top-p, so put those in `sampler`. It returns one-hot scores,
     which makes the sampler's choice final whatever `generate` is told. Use it with prompts that are not padded.
+    `stats` adds up over calls.
     """
 
     def __init__(self, draft: torch.nn.Module, sampler: SpeculativeSampler | None = None) -> None:

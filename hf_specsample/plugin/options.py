@@ -1,6 +1,7 @@
 """Whose options count: first the call's, then those attached by `enable`, then those saved with the model.
 
 transformers has its own names for some of them. The settings of each source are put into ours before they are merged.
+A dict overrides the keys that it has, and a `SpeculativeConfig` the fields that are not at their defaults.
 """
 
 from typing import Any, NamedTuple
@@ -58,6 +59,8 @@ def _overridden(options: Options, settings: dict[str, Any], call: Call) -> Optio
     options = options | given
     if settings.get("use_mtp") is False and options.get("draft") == "mtp":
         options["draft"] = None
+    if settings.get("prompt_lookup_num_tokens") is not None and options.get("draft") == "auto" != given.get("draft"):
+        options["draft"] = None  # the call has chosen its drafter
     return options
 
 

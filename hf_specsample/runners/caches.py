@@ -204,3 +204,13 @@ def _tensors_in(value: Any) -> list[Tensor]:
 
 def _is_unused(layer: Any) -> bool:
     return isinstance(layer, tf.DynamicLayer) and type(layer).is_croppable and not layer.is_initialized
+
+
+def bytes_for(model: Any, tokens: int) -> int:
+    """Of the keys and values of so many `tokens`, as if no layer slid. A recurrent layer's state does not grow."""
+    size = 0
+    for layer in compat.layer_configs(model.config.get_text_config(decoder=True)):
+        heads = getattr(layer, "num_attention_heads", None) or 0
+        head_size = getattr(layer, "head_dim", None) or getattr(layer, "hidden_size", 0) // max(heads, 1)
+        size += (getattr(layer, "num_key_value_heads", None) or heads) * head_size
+    return 2 * size * tokens * model.dtype.itemsize

@@ -84,7 +84,7 @@ def test_it_needs_no_draft_model_and_keeps_no_text_between_calls():
     first = assert_same(target, None, config=None, only_ours=dict(prompt_lookup_num_tokens=3), seeds=[0], **kwargs)
     again = assert_same(target, None, config=dict(lookup=True, draft_length=3), seeds=[0], **kwargs)
     assert 0 < first.accepted == again.accepted
-    hf_specsample.enable(target).generation_config.prompt_lookup_num_tokens = 3
+    hf_specsample.enable(target, None).generation_config.prompt_lookup_num_tokens = 3
     plain(target, **kwargs)
     assert hf_specsample.last_stats(target) is not again
     assert hf_specsample.last_stats(target).accepted == first.accepted

@@ -35,7 +35,7 @@ def p_value(rule, rows=1):
     target = chain(TARGET)
     call = dict(input_ids=torch.ones(rows, 1, dtype=int), max_new_tokens=1200 // rows, do_sample=True)
     with priced(step=0.01, column=0.35, jitter=0.1):
-        ids = speculative(target, chain(DRAFT), 0, dict(verification=rule, lookup=False), **call)
+        ids = speculative(target, chain(DRAFT), 0, dict(verification=rule, lookup=False, fast_kernels=False), **call)
     assert hf_specsample.last_stats(target).accepted > 100
     observed = torch.bincount((3 * ids[:, :-1] + ids[:, 1:]).flatten(), minlength=9).view(3, 3)
     expected = observed.sum(1, keepdim=True) * TARGET

@@ -37,7 +37,7 @@ def length(model):
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, families.adapted], ids=["plain", "peft"])
-def test_every_call_speculates_until_a_bare_enable(wrap):
+def test_every_call_speculates_until_none_is_attached(wrap):
     target = wrap(toys.causal_lm())
     expected, names = plain(target, **KWARGS), list(target.state_dict())
     enable(target, toys.perturbed(target, 0), **COUPLED)
@@ -45,7 +45,7 @@ def test_every_call_speculates_until_a_bare_enable(wrap):
     assert torch.equal(speculative(target, None, config=None, **KWARGS), expected) and last_stats(target).accepted
     assert list(target.state_dict()) == names
     stats = last_stats(target)
-    assert torch.equal(plain(enable(target), **KWARGS), expected) and last_stats(target) is stats
+    assert torch.equal(plain(enable(target, None), **KWARGS), expected) and last_stats(target) is stats
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_a_named_draft_loads_once_beside_the_target(folder, loads, monkeypatch):
 
 
 def test_a_name_in_a_generation_config_is_not_loaded_unasked(folder, loads):
-    target = enable(toys.causal_lm())
+    target = enable(toys.causal_lm(), None)
     target.generation_config.speculative_config = dict(draft=str(folder), draft_length=2, lookup=True)
     for arguments in ({}, dict(generation_config=copy.deepcopy(target.generation_config))):
         target.generate(**toys.prompts(), **arguments)
@@ -130,7 +130,7 @@ def test_a_copy_keeps_the_draft(clone, named, folder):
 def test_a_model_pickled_before_there_were_attachments_still_loads(monkeypatch):
     target, draft = toys.pair(noise=0)
     with monkeypatch.context() as patch:
-        patch.setattr(type(enable(target).generate), "__getstate__", lambda _: dict(model=target, previous=None))
+        patch.setattr(type(enable(target, None).generate), "__getstate__", lambda _: dict(model=target, previous=None))
         stored = pickle.dumps(target)
     twin = pickle.loads(stored)
     assert torch.equal(plain(twin, assistant_model=draft, speculative_config=COUPLED, **KWARGS), plain(twin, **KWARGS))

@@ -22,7 +22,7 @@ def test_enable_is_idempotent_and_reversible(wrap):
     target = wrap(toys.causal_lm())
     draft, expected = toys.perturbed(target), plain(target, **KWARGS)
     signature, before = inspect.signature(target.generate), [set(vars(module)) for module in target.modules()]
-    assert hf_specsample.enable(hf_specsample.enable(target)) is target
+    assert hf_specsample.enable(hf_specsample.enable(target), None) is target
     assert inspect.signature(target.generate) == signature
     assert torch.equal(plain(target, speculative_config=None, **KWARGS), expected) and last_stats(target) is None
     assert torch.equal(plain(target, assistant_model=draft, speculative_config=COUPLED, **KWARGS), expected)
@@ -34,7 +34,7 @@ def test_enable_is_idempotent_and_reversible(wrap):
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_of_an_enabled_model_is_its_own(clone, tmp_path):
     target, draft = toys.pair()
-    expected = plain(hf_specsample.enable(target), assistant_model=draft, **KWARGS)
+    expected = plain(hf_specsample.enable(target, None), assistant_model=draft, **KWARGS)
     twin = clone(target)
     target.lm_head.weight.data.neg_()
     assert torch.equal(plain(twin, assistant_model=draft, **KWARGS), expected) and last_stats(twin).rounds
@@ -140,7 +140,7 @@ def test_the_text_pipeline_in_batches():
     pipe = tf.pipeline("text-generation", target, tokenizer=toys.tokenizer())
     texts, kwargs = ["one", "and another", "3"], dict(max_new_tokens=15, batch_size=2, **GREEDY)
     expected = pipe(texts, **kwargs)
-    hf_specsample.enable(target)
+    hf_specsample.enable(target, None)
     assert pipe(texts, assistant_model=draft, speculative_config=COUPLED, **kwargs) == expected
     assert last_stats(target).accepted
 
@@ -152,7 +152,7 @@ def test_the_speech_pipeline_with_timestamps():
     options = dict(num_beams=1, max_new_tokens=12, language="en")
     expected = pipe(sound, return_timestamps=True, generate_kwargs=options)
     options |= dict(assistant_model=copy.deepcopy(pipe.model), num_assistant_tokens=3)
-    hf_specsample.enable(pipe.model)
+    hf_specsample.enable(pipe.model, None)
     assert pipe(sound, return_timestamps=True, generate_kwargs=options) == expected
     assert last_stats(pipe.model).acceptance_rate > 0.5 and last_stats(pipe.model).fallback is None
 

@@ -28,7 +28,7 @@ def by_function(model, **kwargs):
 
 
 def by_enable(model, **kwargs):
-    return hf_specsample.enable(model).generate(**kwargs)
+    return hf_specsample.enable(model, None).generate(**kwargs)
 
 
 def by_peft(model, **kwargs):

@@ -48,7 +48,7 @@ def test_a_length_saved_with_the_model_leaves_the_length_tuned(passed):
 def test_a_pipelines_length_is_used(size, length):
     target, draft = toys.pair(noise=0)
     settings = dict(assistant_model=draft, num_assistant_tokens=2, max_new_tokens=13, do_sample=False)
-    pipe = tf.pipeline("text-generation", hf_specsample.enable(target), tokenizer=toys.tokenizer(), **settings)
+    pipe = tf.pipeline("text-generation", hf_specsample.enable(target, None), tokenizer=toys.tokenizer(), **settings)
     pipe("once", **dict(num_assistant_tokens=size) if size else {})
     assert last_stats(target).accepted_by_position == [12 // (length + 1)] * length
 

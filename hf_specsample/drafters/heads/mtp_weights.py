@@ -23,7 +23,7 @@ from .files import Saved
 def require_layers(name: str, config: tf.PreTrainedConfig) -> None:
     """What can be told from the target's config."""
     text = config.get_text_config(decoder=True)
-    if not _declared_layers(text):
+    if not declared_layers(config):
         raise ValueError(f"{name!r} has no multi-token prediction layers that transformers knows; use another draft")
     if text.model_type in compat.DROPS_MTP and not compat.READS_DROPPED_MTP:
         raise compat.too_old(f"{name!r} has multi-token prediction layers in Qwen's layout")
@@ -77,7 +77,8 @@ def _unquantised(saved: Saved, view: tf.PreTrainedModel) -> Iterator[str]:
         yield folder
 
 
-def _declared_layers(text: Any) -> int:
+def declared_layers(config: tf.PreTrainedConfig) -> int:
+    text = config.get_text_config(decoder=True)
     if text.model_type in compat.DROPS_MTP:
         return getattr(text, "mtp_num_hidden_layers", 1)
     return getattr(text, "num_mtp_layers", None) or 0
@@ -89,7 +90,7 @@ def _declaring(target: tf.PreTrainedModel) -> tf.PreTrainedModel:
     view.config = copy.deepcopy(target.config)
     view.config.dtype = target.dtype
     text = view.config.get_text_config(decoder=True)
-    count = _declared_layers(text)
+    count = declared_layers(view.config)
     if text.model_type in compat.DROPS_MTP:
         text.num_mtp_layers, text.mtp_layer_types = count, ["full_attention"] * count
         # The kind of norm is taken from the decoder's last layer, and a recurrent layer's is another.

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+MOST_STEPS = 23  # of a costly drafter; a longer draft that fails is too dear, and too far for a store to rewind
+
 _KNOTS = np.log2([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 2048, 4096])  # tokens
 _DOUBLINGS = np.diff(_KNOTS, prepend=0)  # of the width, from each knot's predecessor
 _IS_FIRST = _DOUBLINGS == 0

@@ -2,9 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
+from ...drafters.draft import Draft
+from ...runners.devices import download
 from .acceptance import Acceptance
 from .costs import CostCurve
 
@@ -12,11 +16,27 @@ _PRIOR_ROUNDS = 4.0
 _MEMORY = 0.97  # what is left of a decaying sum after each round
 PAUSE = 4.0  # times the most that a round should take; a slower one was held up by something else
 _MOST_TRUST = 1.2
+_STEPS_KEPT = 16
+
+
+class Guesses(NamedTuple):
+    """A drafter's, on their way to the host."""
+
+    drafter: str
+    first: int  # the draft's columns before this one were another drafter's
+    tokens: Tensor  # [rows, length]
+    confidence: Tensor
+    wanted: np.ndarray
+
+    @classmethod
+    def of(cls, drafter: str, draft: Draft, first: int = 0) -> "Guesses":
+        return cls(drafter, first, download(draft.tokens), download(draft.confidence), draft.wanted)
 
 
 class Experience:
     def __init__(self) -> None:
         self.scoring = CostCurve()
+        self.checking = CostCurve()  # of the 4-bit copy's passes in a cascade
         # By the drafter's name.
         self.acceptance: dict[str, Acceptance] = defaultdict(Acceptance)
         self.steps: dict[str, list[float]] = defaultdict(list)  # the seconds of the latest
@@ -41,25 +61,28 @@ class Experience:
         self._tokens = _MEMORY * self._tokens + committed
         self._passes = _MEMORY * self._passes + min(passes, PAUSE * width)
 
+    def note_steps(self, drafter: str, seconds: list[float]) -> None:
+        self.steps[drafter] = (self.steps[drafter] + seconds)[-_STEPS_KEPT:]
+
     def note_gain(self, gained: float, forecast: float) -> None:
         self._gained = _MEMORY * self._gained + gained
         self._forecast = _MEMORY * self._forecast + forecast
 
-    def note_guesses(
-        self, name: str, tokens: np.ndarray, confidence: np.ndarray, wanted: np.ndarray, texts: Sequence[Sequence[int]]
-    ) -> None:
-        """Compare a draft's `tokens`, [batch, n], with the `texts` that were decided instead.
+    def note_guesses(self, guesses: Guesses, texts: Sequence[Sequence[int]]) -> None:
+        """Compare them with the `texts` that were decided instead.
 
         Guesses that were never scored show as much as those that were.
         """
+        tokens, confidence = guesses.tokens.numpy(), guesses.confidence.numpy()
         seen: list[tuple[float, bool]] = []
         for row, text in enumerate(texts):
-            for column in np.flatnonzero(wanted[row, : min(len(text), tokens.shape[1])]).tolist():
+            for column in np.flatnonzero(guesses.wanted[row, : min(len(text), tokens.shape[1])]).tolist():
                 if not confidence[row, column]:
                     break
                 is_kept = text[column] == tokens[row, column]
-                seen.append((confidence[row, column], is_kept))
+                if column >= guesses.first:
+                    seen.append((confidence[row, column], is_kept))
                 if not is_kept:
                     break
         if seen:
-            self.acceptance[name].observe(*np.array(seen).T)
+            self.acceptance[guesses.drafter].observe(*np.array(seen).T)

@@ -1,5 +1,6 @@
 """The one interface to a planner, and the fixed length."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ...drafters.base import Drafter
+from ...drafters.base import Drafter, Outlay
 from ...drafters.draft import Draft
 from ...drafters.guarded import Guarded
 from ...runners.base import Scored
@@ -21,7 +22,7 @@ from .tally import Tally
 Offers = dict[Guarded, Draft]  # the drafts of the free drafters that have one
 
 _SURE = 0.55  # the confidence from which a free draft goes before a model's
-_BUCKETS = (0, 3, 7, 15)  # draft lengths
+_BUCKETS = (0, 3, 7, 15)  # draft lengths; for one batch size and cache length, a target compiles once for each
 
 
 class Pricing(NamedTuple):
@@ -46,6 +47,7 @@ class Planner:
         self._clock = clock
         self._stats = stats
         self.tallies: dict[Drafter, Tally] = defaultdict(Tally)  # of the costly drafters
+        self.in_cascades: set[str] = set()  # the drafters that have worked in one
         self._running: tuple[Drafter, dict[Text, int]] | None = None  # this round's, and how long its rows were
         self._pricing = Pricing()
 
@@ -65,16 +67,30 @@ class Planner:
         working = [drafter for drafter in self._drafters if room and not drafter.has_failed]
         if not working:
             return empty(0)
-        offers = {drafter: empty(room) for drafter in working if drafter.is_free}
+        draft = empty(room)
+        self._open(draft)
+        repays = functools.partial(self._repays_outlay, draft)
+        costly = [drafter for drafter in working if not drafter.is_free and drafter.is_ready(repays)]
+        offers = {drafter: draft.fork() for drafter in working if drafter.is_free}
         for drafter, offer in offers.items():
             drafter.propose(offer)
         self._clock.lap()
         offers = {drafter: offer for drafter, offer in offers.items() if offer.length}
-        draft = self._choose(empty(room), offers, [drafter for drafter in working if not drafter.is_free])
+        draft = self._choose(draft, offers, costly)
         if missing := self._bucket(draft.length) - draft.length:
             filler = draft.ids(1).expand(-1, missing)
             draft.add(filler, torch.zeros_like(filler))
         return draft
+
+    def why_unused(self, drafter: Guarded) -> str:
+        """For one that has not failed, and has no token in the output."""
+        return f"{drafter.name} had no guess that was accepted"
+
+    def _open(self, draft: Draft) -> None:
+        """A round begins, with that empty `draft`."""
+
+    def _repays_outlay(self, draft: Draft, outlay: Outlay) -> bool:
+        return True
 
     def _bucket(self, length: int) -> int:
         return min((bucket for bucket in self._buckets if bucket >= length), default=length)

@@ -20,7 +20,7 @@ class Tally:
     accepted: float = 0.0  # for each row
 
 
-def add_call(target: nn.Module, draft: nn.Module | None, tallies: dict[Drafter, Tally]) -> None:
+def add_call(target: nn.Module, draft: nn.Module | None, tallies: dict[Drafter, Tally], *, warns: bool = True) -> None:
     """Move a call's `tallies` into the totals. A tuned length drops a bad head in silence, so the user is told."""
     for drafter, tally in tallies.items():
         with lock():
@@ -30,7 +30,7 @@ def add_call(target: nn.Module, draft: nn.Module | None, tallies: dict[Drafter, 
             total.accepted += tally.accepted
             tally.drafts, tally.accepted = 0, 0.0
         is_head = bool(drafter.taps)
-        if is_head and total.drafts >= _ENOUGH_DRAFTS and total.accepted < _HOPELESS * total.drafts:
+        if warns and is_head and total.drafts >= _ENOUGH_DRAFTS and total.accepted < _HOPELESS * total.drafts:
             warn_once(
                 target,
                 f"hf_specsample: {drafter.name} is almost never accepted, so it saves no time. "

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,10 +10,12 @@ import transformers as tf
 
 from ...config import OWN_DRAFTS
 from ...drafters.heads import mtp_weights
+from ...drafters.offered_copy import spare_bytes
 from ...location import Location
 from ...memory import memory_of
 from ...notices import log
 from ...runners import compat
+from ...runners.ranks import Ranks
 from .drafts import SavedDraft, TokenizerMismatch
 
 # The loads under way, by process, target and name: a forked child must not wait for its parent's threads.
@@ -25,7 +28,23 @@ def settled(name: str) -> str:
     return os.path.abspath(folder) if name not in OWN_DRAFTS and os.path.isdir(folder) else name
 
 
-def named_draft(name: str, target: tf.PreTrainedModel) -> torch.nn.Module:
+def spare_layers(target: tf.PreTrainedModel) -> torch.nn.Module | None:
+    """For "auto": the target's prediction layers, if their weights are on this machine and have room."""
+    memory = memory_of(target)
+    if memory.no_mtp or not mtp_weights.declared_layers(target.config) or Ranks(target).sharded:
+        return None
+    try:
+        if "mtp" not in memory.drafts:
+            size = sum(weight.nbytes for weight in mtp_weights.skeleton(target).parameters())
+            if size > spare_bytes(compat.input_device(target)):
+                raise MemoryError("they need more memory than is spare")
+        return named_draft("mtp", target, may_download=False)
+    except Exception as error:
+        memory.no_mtp = f"its prediction layers were not loaded: {error}"
+        return None
+
+
+def named_draft(name: str, target: tf.PreTrainedModel, *, may_download: bool = True) -> torch.nn.Module:
     """The draft "mtp", or that of a Hub name or folder, on the target's device. It is loaded again if the target moves.
 
     A load may take minutes, so only the calls that need this very draft wait for it.
@@ -40,17 +59,19 @@ def named_draft(name: str, target: tf.PreTrainedModel) -> torch.nn.Module:
             continue
         try:
             with torch.inference_mode(False):
-                drafts[name] = device, _load(name, target, device)
+                drafts[name] = device, _load(name, target, device, may_download)
         finally:
             del _loading[key]
             done.set()
     return kept[1]
 
 
-def _load(name: str, target: tf.PreTrainedModel, device: torch.device) -> torch.nn.Module:
+def _load(name: str, target: tf.PreTrainedModel, device: torch.device, may_download: bool) -> torch.nn.Module:
     if name == "mtp":
         checkpoint = memory_of(target).checkpoint
         location = Location(target.config.name_or_path) if checkpoint is None else checkpoint.weights
+        if not may_download:
+            location = replace(location, options=location.options | {"local_files_only": True})
         layers = mtp_weights.load(target, location, device)
         log.info("draft mtp: whole on %s", device)
         return layers

@@ -7,7 +7,7 @@ import torch
 import transformers as tf
 from accelerate.utils import calculate_maximum_sizes, get_max_memory
 
-from ...runners import compat
+from ...runners import caches
 
 Device = int | str  # accelerate's names: a GPU's number, "mps" or "cpu"
 _USABLE = 0.9  # of a device's free memory; activations need the rest
@@ -24,11 +24,9 @@ class Footprint:
     @classmethod
     def of(cls, model: tf.PreTrainedModel, tokens: int) -> "Footprint":
         weights, (largest_layer, _) = calculate_maximum_sizes(model)
-        key_size = sum(map(_key_size, compat.layer_configs(model.config.get_text_config(decoder=True))))
-        cache = 2 * key_size * tokens * model.dtype.itemsize  # keys and values
         bits = _bits(getattr(model.config, "quantization_config", None) or {})
         scale = bits / (8 * model.dtype.itemsize) if bits else 1
-        return cls(int(weights * scale), int(largest_layer * scale), cache)
+        return cls(int(weights * scale), int(largest_layer * scale), caches.bytes_for(model, tokens))
 
 
 class Budget:
@@ -59,6 +57,10 @@ class Budget:
         device, *others = [device for device, size in self._left.items() if device != "cpu" and size] or ["cpu"]
         is_offloaded = isinstance(device, int) and not others and self._left[device] < target.weights + target.cache
         return device if is_offloaded or device == "cpu" else None
+
+    def beside(self, device: Device, target: Footprint) -> int:
+        """The bytes that the whole `target` would leave on `device`; negative if it must be offloaded."""
+        return self._left.get(device, 0) - target.weights - target.cache
 
     def place_copy(self, device: Device, size: int, target: Footprint) -> str | None:
         """Keep `size` bytes for the target's 4-bit copy, or else say why not. The target may go to disk."""
@@ -93,12 +95,6 @@ def readable(size: float) -> str:
 
 def label(device: Device | torch.device) -> str:
     return f"GPU {device}" if isinstance(device, int) else str(device)
-
-
-def _key_size(layer: tf.PreTrainedConfig) -> int:
-    heads = getattr(layer, "num_attention_heads", None) or 0  # a recurrent model's state does not grow
-    head_size = getattr(layer, "head_dim", None) or getattr(layer, "hidden_size", 0) // max(heads, 1)
-    return (getattr(layer, "num_key_value_heads", None) or heads) * head_size
 
 
 def _bits(quantization: Mapping[str, int]) -> int | None:

@@ -54,7 +54,7 @@ def load_pair(
     """`(target, draft, tokenizer)`, with the target enabled. Each name is a Hub id, a folder or a PEFT adapter.
 
     Args:
-        draft: May also be a trained head. "self" and "mtp" are attached to the target, and None is returned.
+        draft: May also be a trained head. "auto", "self" and "mtp" are attached to the target, and None is returned.
         device_map: With "auto" or another of accelerate's strategies, the draft goes whole on the fastest device that
             holds it and the target is split or offloaded over the rest. A device or a dict places the target as given.
         max_memory: What both models and their caches may take on each device, such as `{0: "20GB", "cpu": "60GB"}`.
@@ -114,20 +114,23 @@ def load_models(
     tokenizer = target.required_tokenizer()
     drafts = [_find_draft(name, target, tokenizer, other_tokenizer) for name in draft_names]
 
-    devices, no_copy = [draft_device] * len(drafts), None
+    devices, no_copy, has_room = [draft_device] * len(drafts), None, None
     if planned:
         # The skeleton does not show a quantisation that is only asked for now, which rules the copy out.
-        with_copy = "self" in drafts and target_options.get("quantization_config") is None
+        with_copy = target_options.get("quantization_config") is None
         plan = _plan(target, drafts, max_memory, dtype, cache_tokens, draft_device, with_copy=with_copy)
-        devices, target_options["max_memory"], no_copy = plan
+        devices, target_options["max_memory"], no_copy, has_room = plan
     model = target.load(device_map=None if sharded else device_map, dtype=dtype, **target_options)
     base = compat.base_model(model)
     memory_of(base).checkpoint = target
     notices.log.info("target %s: %s", target.name, _describe(base))
     if no_copy:
         obstacles.refuse(base, no_copy)
+    memory_of(base).has_room_for_copy = has_room
+    if max_memory is not None and "mtp" not in drafts and mtp_weights.declared_layers(base.config):
+        memory_of(base).no_mtp = 'max_memory keeps room for its prediction layers only with the draft "mtp"'
     loaded = [_load_draft(draft, base, device, dtype) for draft, device in zip(drafts, devices, strict=True)]
-    return Models(enable(model), loaded, tokenizer)
+    return Models(enable(model, None), loaded, tokenizer)
 
 
 def _find_draft(name: Name, target: Checkpoint, tokenizer: Any, other_tokenizer: bool) -> SavedDraft | str:
@@ -164,8 +167,8 @@ def _plan(
     draft_device: Device | torch.device | None,
     *,
     with_copy: bool,
-) -> tuple[list[Any], dict[Device, int], str | None]:
-    """Each draft's device, the bytes left for the target's weights, and why its 4-bit copy has no room, if so."""
+) -> tuple[list[Any], dict[Device, int], str | None, bool | None]:
+    """Each draft's device, the bytes left for the target's weights, and the plan's two words on its 4-bit copy."""
     budget = Budget(max_memory)
     skeleton = target.skeleton(dtype)
     size = Footprint.of(skeleton, cache_tokens)
@@ -180,7 +183,8 @@ def _plan(
         draft_size = Footprint.of(draft_skeleton, cache_tokens)
         devices[index] = budget.place_draft(name, draft_size, draft_device)
         caches += draft_size.cache
-    no_copy = _plan_copy(budget, skeleton, size) if with_copy else None
+    no_copy, has_room = _plan_copy(budget, skeleton, size, drafts) if with_copy else (None, None)
+    has_room = None if max_memory is None and not has_room else has_room
     room = budget.for_target(target.name, size)
     notices.log.info(
         "keeping %s for the caches of %d tokens; the target's %s of weights may use %s",
@@ -189,18 +193,26 @@ def _plan(
         readable(size.weights),
         ", ".join(f"{readable(left)} on {label(device)}" for device, left in room.items()),
     )
-    return devices, room, no_copy
+    return devices, room, no_copy, has_room
 
 
-def _plan_copy(budget: Budget, skeleton: Any, target: Footprint) -> str | None:
-    """No room is kept for a copy that could not run. Each call finds the reason for that itself."""
+def _plan_copy(
+    budget: Budget, skeleton: Any, target: Footprint, drafts: list[SavedDraft | str]
+) -> tuple[str | None, bool | None]:
+    """Why "self" has no room, if so; and whether a copy that nobody asks for has, or None if each call is to look.
+
+    No room is kept for a copy that could not run. Each call finds the reason for that itself.
+    """
     layers, device = projections_of(skeleton), budget.for_a_copy(target)
     if device is None or obstacles.in_model(skeleton, layers, on_card=device != "cpu"):
-        return None
-    size = obstacles.size_of(layers, on_card=device != "cpu")
+        return None, None
+    size, left = obstacles.size_of(layers, on_card=device != "cpu"), budget.beside(device, target)
+    # For "auto", it pushes to disk only a target that goes there in any case.
+    if "self" not in drafts and not ("auto" in drafts and left < 0):
+        return None, None if left >= size else False
     if (shortage := budget.place_copy(device, size, target)) is None:
         notices.log.info("keeping %s on %s for the target's 4-bit copy", readable(size), label(device))
-    return shortage
+    return shortage, shortage is None
 
 
 def _describe(model: Any) -> str:

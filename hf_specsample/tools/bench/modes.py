@@ -76,6 +76,7 @@ PLAIN = Mode("plain")
 OFF = Mode("off", arguments={"speculative_config": {"draft_length": 0}})
 LOOKUP_ALONE = Mode("lookup", arguments={"speculative_config": {"lookup": True}})
 LOOKUP_AS_DRAFT = tuned("lookup", {})
+AUTO = tuned("auto", {"speculative_config": {"draft": "auto"}}, source="auto")
 
 
 def plan(drafts: Sequence[Mode], kinds: Collection[str], lengths: Sequence[int], *, do_sample: bool) -> list[Mode]:
@@ -104,7 +105,7 @@ def _stock_arguments(draft: Mode, do_sample: bool) -> dict[str, Any] | None:
     """None if transformers has no such drafter."""
     arguments = {name: value for name, value in draft.arguments.items() if name != "speculative_config"}
     model = arguments.get("assistant_model")
-    if draft.options.get("draft") == "self" or isinstance(model, Eagle3Head):
+    if draft.options.get("draft") in ("auto", "self") or isinstance(model, Eagle3Head):
         return None
     if draft.options.get("draft") == "mtp":
         return {"use_mtp": True}

@@ -8,10 +8,15 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from ...config import SpeculativeConfig
+from ...drafters.offered_copy import is_made
+from ...engine.drafting import make_copy_now
+from ...engine.request import Request
 from ...plugin.entry import disable
+from ...runners import compat
 from ..text.escaping import one_line
 from . import forecast, matching
-from .modes import PLAIN, Mode
+from .modes import AUTO, LOOKUP_ALONE, PLAIN, Mode
 from .timing import Run, Trial, take_turns, time_call
 from .workload import Batch
 
@@ -51,6 +56,7 @@ class Benchmark:
         """
         results = self.results
         self._drop_assisted_in_batches()
+        self._make_copy()
         calls = len(results.modes) * (1 + repeats * len(results.batches))
         pause = 0 if sys.stderr.isatty() else _LOG_REDRAW_SECONDS
         with tqdm(total=calls, unit="call", leave=False, mininterval=pause, miniters=1, smoothing=0) as bar:
@@ -73,6 +79,15 @@ class Benchmark:
         if assisted and len(self.results.batches[0].main_input) > 1:
             self.results.modes = [mode for mode in self.results.modes if mode not in assisted]
             self.results.notes.append("assisted did not run: stock assisted generation refuses batches")
+
+    def _make_copy(self) -> None:
+        """Or a timed call would. A named draft then guesses for it, and must beat what "auto" does without one."""
+        base, modes = compat.base_model(self._target), self.results.modes
+        for mode in (mode for mode in modes if not mode.stock):
+            make_copy_now(Request(base, SpeculativeConfig(**mode.options), mode.arguments.get("assistant_model")))
+        cascades = any(mode.kind == "auto" and "assistant_model" in mode.arguments for mode in modes)
+        if cascades and is_made(base) and LOOKUP_ALONE in modes and AUTO not in modes:
+            modes.append(AUTO)
 
     def _warm_up_inputs(self, tokens: int | None) -> dict[str, Any]:
         """A cut prompt, which a tuned length has every draft read, so that none starts cold in a timed call."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import geometric_mean, median
 from typing import Any, NamedTuple
 
-from .modes import LOOKUP_ALONE, LOOKUP_AS_DRAFT, OFF, PLAIN, Mode
+from .modes import AUTO, LOOKUP_ALONE, LOOKUP_AS_DRAFT, OFF, PLAIN, Mode
 from .timing import Run, Trial
 
 _SMALLEST_GAIN = 0.05  # anything less is within the noise of most machines, whatever a few repeats show
@@ -89,6 +89,10 @@ def _objection(
     lookup = _lookup_alone(modes)
     if lookup and best.draft != LOOKUP_AS_DRAFT.draft and not _saving(best, lookup, trials).is_clear:
         return "not clearly better than lookup alone"
+    # And it guesses for the 4-bit copy, which needs none either.
+    is_named = best.kind == "auto" and "assistant_model" in best.arguments
+    if is_named and AUTO in modes and not _saving(best, AUTO, trials).is_clear:
+        return 'not clearly better than "auto"'
     return None
 
 

@@ -49,8 +49,6 @@ def run(args: argparse.Namespace) -> None:
     _check_outputs(args)
     work = workloads.prepare(args)
     is_unnamed = args.draft is None and args.early_exit is None
-    if is_unnamed and ("auto" in args.modes or args.lengths):
-        args.draft = ["self"]
     models = loading.load(args)
     settings = options.sampling_kwargs(args)
     drafts = [LOOKUP_AS_DRAFT, *_drafts(args, models)] if is_unnamed else _drafts(args, models)

@@ -23,12 +23,12 @@ def add_model_arguments(
     draft_help = "the same, for the draft"
     if any_draft:
         draft_help += " or a trained head; self for a 4-bit copy of the target; mtp for its own prediction layers"
-        draft_help += f" (default: {'lookup and self' if several_drafts else 'lookup, which copies from the context'})"
+        draft_help += " (default: auto, the best drafters that need no download)"
     if several_drafts:
         group.add_argument("--draft", nargs="+", action="extend", help=draft_help)
     else:
         group.add_argument("--draft", help=draft_help)
-    parser.set_defaults(early_exit=None, other_tokenizer=None)
+    parser.set_defaults(early_exit=None, other_tokenizer=None, default_drafts=["auto"] if any_draft else [])
     if any_draft:
         group.add_argument(
             "--early-exit", type=values.positive_int, metavar="N", help="draft with the target's first N layers"
@@ -79,6 +79,8 @@ def require_encodable(
 def load(args: argparse.Namespace) -> Models:
     """The enabled target, a `LoadedDraft` for each `--draft`, and the tokenizer."""
     names = [args.draft] if isinstance(args.draft, str) else args.draft or []
+    if not names and args.early_exit is None:
+        names = args.default_drafts
     if isinstance(args.draft, str) and args.early_exit is not None:
         raise ValueError("give --draft or --early-exit, not both")
     set_verbosity(args.verbose)

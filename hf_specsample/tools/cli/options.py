@@ -67,12 +67,10 @@ def speculative_config(args: argparse.Namespace) -> SpeculativeConfig:
 def drafting_kwargs(
     config: SpeculativeConfig, tokenizer: Any, draft: LoadedDraft | None = None, early_exit: int | None = None
 ) -> dict[str, Any]:
-    """The keyword arguments that make `generate` draft with `draft`, or else by early exit, or else by lookup."""
+    """The keyword arguments that make `generate` draft with `draft`, or else by early exit."""
     if draft is not None and draft.model is None:  # it comes from the target
         return {"speculative_config": dataclasses.replace(config, draft=draft.name)}
     if draft is not None:
         tokenizers = {} if draft.tokenizer is None else {"tokenizer": tokenizer, "assistant_tokenizer": draft.tokenizer}
         return {"speculative_config": config, "assistant_model": draft.model, **tokenizers}
-    if early_exit is not None:
-        return {"speculative_config": config, "assistant_early_exit": early_exit}
-    return {"speculative_config": dataclasses.replace(config, lookup=config.lookup is not False)}
+    return {"speculative_config": config, "assistant_early_exit": early_exit}

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ...config import options_in
+from ...engine.drafting import make_copy_now
 from ...engine.rows import Rows
 from ...engine.scheduler import Job, NeedsLockStep, Scheduler
 from ...plugin import routing
@@ -93,6 +94,7 @@ class Worker:
 
     def warm_up(self) -> None:
         """Spare the first request the one-off costs, such as compiling the kernels."""
+        make_copy_now(self._request)
         if self._base.config.is_encoder_decoder:
             return
         ids = torch.arange(min(_WARM_UP_PROMPT, self._longest // 2))[None]

@@ -56,7 +56,7 @@ def test_by_load_pair_and_by_name(tmp_path, kind):
     target, head, _ = hf_specsample.load_pair(folder, name)
     assert type(head) is type(toys.pair(kind).head)
     assert_drafts(target, assistant_model=head, speculative_config=FIXED, **toys.pair(kind).stock)
-    assert_drafts(hf_specsample.enable(target), speculative_config=dict(FIXED, draft=name))
+    assert_drafts(hf_specsample.enable(target, None), speculative_config=dict(FIXED, draft=name))
     assert_drafts(hf_specsample.enable(target, head or name, **FIXED))
     freed = weakref.ref(target)
     del target
@@ -105,7 +105,7 @@ def test_use_mtp_is_transformers_name_for_the_draft():
     hf_specsample.enable(target, "mtp", **FIXED)
     with pytest.warns(UserWarning, match="there is no draft"):
         target.generate(**INPUTS, use_mtp=False)
-    hf_specsample.enable(target).generation_config.use_mtp = True
+    hf_specsample.enable(target, None).generation_config.use_mtp = True
     assert_drafts(target, num_assistant_tokens=2)
 
 

@@ -19,7 +19,9 @@ def warnings_of(target, draft, tokens, calls=1, **config):
     with warnings.catch_warnings(record=True) as caught, priced():
         warnings.simplefilter("always")
         for seed in range(calls):
-            call = dict(toys.prompts(seed=seed), max_new_tokens=tokens, speculative_config=config)
+            call = dict(
+                toys.prompts(seed=seed), max_new_tokens=tokens, speculative_config=config | dict(fast_kernels=False)
+            )  # no 4-bit copy
             hf_specsample.generate(target, assistant_model=draft, **call)
     assert hf_specsample.last_stats(target).fallback is None
     return [str(warning.message) for warning in caught if "never accepted" in str(warning.message)]

@@ -123,12 +123,12 @@ def test_the_line_to_paste_makes_the_call_that_was_timed(bench, flags, monkeypat
     assert stats.fallback is None and len(stats.accepted_by_position) == 2 and stats.drafted > stats.rounds
 
 
-def test_with_no_draft_it_compares_lookup_and_self(bench):
+def test_with_no_draft_it_compares_lookup_and_auto(bench):
     modes, report, text = bench("--target", "wide", "--max-new-tokens", 24)
-    ours = ["auto (lookup)", "K=2 (lookup)", "auto (self)", "K=2 (self)"]
+    ours = ["auto (lookup)", "K=2 (lookup)", "auto (auto)", "K=2 (auto)"]
     assert list(modes) == ["plain", "off", "assisted (lookup)", *ours]
-    assert [draft["name"] for draft in report["drafts"]] == ["lookup", "self"] and report["notes"] == []
-    assert modes["K=2 (self)"]["tokens_per_round"] > 1.3 and all(modes[name]["matches_plain"] for name in ours)
+    assert [draft["name"] for draft in report["drafts"]] == ["lookup", "auto"] and report["notes"] == []
+    assert modes["K=2 (auto)"]["tokens_per_round"] > 1.3 and all(modes[name]["matches_plain"] for name in ours)
     assert re.search(r"^Expect about \d+ s", text, re.MULTILINE)
 
 

@@ -81,8 +81,8 @@ def test_a_system_message_goes_before_the_prompt(command):
 
 
 def test_a_fallback_is_said_once_in_the_stats(command):
-    status, out, err = command("--no-lookup")
-    assert (status, err) == (0, "") and "fell back: there is no draft" in out
+    status, out, err = command("--draft self --no-fast-kernels")
+    assert (status, err) == (0, "") and "fell back: the 4-bit copy needs the CPU kernels" in out
 
 
 def test_sampling_flags_and_the_seed_reach_generate(command):

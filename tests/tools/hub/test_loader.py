@@ -84,7 +84,7 @@ def test_the_loaders_options_do_not_reach_the_model(exported):
 @pytest.mark.filterwarnings("error:hf_specsample is not speculating")
 def test_an_enabled_model_speculates_through_the_export(exported):
     (target, draft), inputs = toys.pair(), toys.prompts()
-    hf_specsample.enable(target)
+    hf_specsample.enable(target, None)
     output = sample(target, **inputs, **through(exported), assistant_model=draft, speculative_config=FIXED)
     assert_speculated_exactly(output, sample(target, **inputs))
     assert len(output.speculative_stats.accepted_by_position) == 3
@@ -131,7 +131,7 @@ def test_a_model_repository_can_carry_the_folder(exported, tmp_path, also):
     (original, draft), ids = toys.pair(), toys.prompts()["input_ids"]
     target, plain = carrying(original, exported, tmp_path), sample(original, ids)
     if also == "enabled":
-        hf_specsample.enable(target)
+        hf_specsample.enable(target, None)
     route = through(exported) if also == "named in the call" else {}
     assert_speculated_exactly(sample(target, ids, **route, assistant_model=draft, speculative_config=FIXED), plain)
     assert torch.equal(sample(target, ids).sequences, plain.sequences)

@@ -36,7 +36,7 @@ def test_a_stored_export_speculates(stored, way, tmp_path):
     (target, draft), inputs = toys.pair(), toys.prompts()
     plain, route = sample(target, **inputs), through(stored)
     if way == "enabled":
-        hf_specsample.enable(target)
+        hf_specsample.enable(target, None)
     elif way == "carried":
         target, route = carrying(target, stored, tmp_path), {}
     assert_speculated_exactly(sample(target, **inputs, **route, assistant_model=draft, speculative_config=FIXED), plain)

@@ -1,0 +1,124 @@
+"""The 4-bit copy where nobody asked for it. It is made once that repays, and only in memory that is spare."""
+
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+import torch
+
+from ..config import SpeculativeConfig
+from ..lazy import lazy
+from ..memory import memory_of
+from ..runners import compat
+from ..runners.base import Prepared
+from ..runners.caches import bytes_for
+from ..runners.cpu.projections import projections_of
+from ..runners.devices import free_bytes
+from ..runners.reader import Reader
+from ..runners.texts import Text
+from . import copy_obstacles
+from .base import Draw, Outlay, Unfit
+from .copy_obstacles import NAME
+from .draft_model import SMALLEST
+from .own_copy import SelfDrafter, made_copy
+
+_PASSES_TO_MAKE = {False: 50, True: 15}  # by whether the target is offloaded, which makes its passes slow
+_SECONDS_TO_LOAD = 0.5  # its kernels
+_SHARE_OF_SPARE = 0.5  # the rest is for the call's caches, and for the user
+_PROMPT_CACHES = 3  # reading a prompt may take so many times the memory of its keys and values
+_TIGHT = f"{NAME} was freed, as memory ran short"
+
+
+class OfferedCopy(SelfDrafter):
+    def __init__(
+        self, call: Prepared, target: Callable[[], Reader], draw: Draw, config: SpeculativeConfig, height: int
+    ) -> None:
+        """It comes before the prompt is read, so that a long one can have the memory of an earlier call's copy."""
+        super().__init__(call.model, target, draw)
+        self._call, self._config, self._height = call, config, height
+        self._memory, self._device = memory_of(call.model), compat.input_device(call.model)
+        self._is_ready = False
+        self._was_freed = self._frees_for(_PROMPT_CACHES * bytes_for(call.model, height * compat.mask_length(*call)))
+
+    def is_ready(self, repays: Callable[[Outlay], bool]) -> bool:
+        self.has_failed = True  # unless it gets to the end
+        if self._was_freed or self._frees_for(0):
+            raise Unfit(_TIGHT)
+        if not self._is_ready and ((self._is_on_card and not self._is_offloaded) or self._is_worth_making(repays)):
+            if reason := copy_obstacles.why_not(self._call, self._config) or _why_no_room(self._model):
+                raise Unfit(reason)
+            self._is_ready, self._memory.written_without_copy = self._rounded is not None, 0.0
+        self.has_failed = False
+        return self._is_ready
+
+    def checks_guesses(self) -> bool:
+        return not self._target().runner.is_lock_step  # transformers' caches take only one rewind a round
+
+    def leave(self, text: Text) -> None:
+        if not self._is_ready:
+            self._memory.written_without_copy += (len(text.tokens) - text.prompt) / self._height
+
+    def _is_worth_making(self, repays: Callable[[Outlay], bool]) -> bool:
+        if not (stale := self._stale_share):
+            return True
+        passes = stale * _PASSES_TO_MAKE[self._is_offloaded]
+        return repays(Outlay(passes, _SECONDS_TO_LOAD, self._memory.written_without_copy))
+
+    @lazy
+    def _stale_share(self) -> float:
+        """Of its matrices. What was written with other weights says nothing for a copy of these, as in training."""
+        memory = self._memory
+        if (copy := memory.copies.get(4)) is None:
+            return float(not memory.card_copy)
+        marks = [projection.mark() for projection in projections_of(self._model)]
+        if marks != memory.latest_marks:
+            memory.latest_marks, memory.written_without_copy = marks, 0.0
+        return 1 - sum(old == new for old, new in zip(copy.marks, marks, strict=False)) / len(marks)
+
+    @lazy
+    def _is_offloaded(self) -> bool:
+        return any(map(compat.has_offloaded_weights, self._model.modules()))
+
+    def _frees_for(self, needed: int) -> bool:
+        """Free the copy unless so many bytes are free, and a quarter of its size besides."""
+        memory = self._memory
+        if memory.has_room_for_copy or (copy := memory.copies.get(4)) is None:
+            return False
+        if free_bytes(self._device) >= needed + sum(matrix.weight.nbytes for matrix in copy.matrices) // 4:
+            return False
+        memory.copies.pop(4, None)
+        vars(self).pop("_rounded", None)
+        self._on_store = None
+        return True
+
+
+def make_now(model: Any) -> None:
+    """If it can be offered at all, and the target is large enough to be held back by memory."""
+    if sum(weight.numel() for weight in model.parameters()) < SMALLEST:
+        return
+    layers, on_card = projections_of(model), copy_obstacles.is_on_card(model)
+    reason = copy_obstacles.in_model(model, layers, on_card=on_card) or copy_obstacles.in_placement(model, layers)
+    if not (reason or _why_no_room(model)):
+        made_copy(model)
+
+
+def is_made(model: Any) -> bool:
+    return 4 in memory_of(model).copies or bool(memory_of(model).card_copy)
+
+
+def spare_bytes(device: torch.device) -> int:
+    """What is free, less the files that this process has mapped: weights that were loaded so count as free."""
+    mapped = getattr(psutil.Process().memory_info(), "shared", 0) if device.type == "cpu" else 0
+    return int(_SHARE_OF_SPARE * (free_bytes(device) - mapped))
+
+
+def _why_no_room(model: Any) -> str | None:
+    memory = memory_of(model)
+    if memory.has_room_for_copy or is_made(model):
+        return None
+    if memory.has_room_for_copy is False:
+        return f"{NAME} has no room in max_memory"
+    size = copy_obstacles.size_of(projections_of(model), on_card=copy_obstacles.is_on_card(model))
+    if size > spare_bytes(compat.input_device(model)):
+        return f"{NAME} needs {size / 1e6:,.0f} MB, which is more than half of the memory that is free"
+    return None
