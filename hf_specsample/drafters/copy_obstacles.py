@@ -43,7 +43,7 @@ def in_model(model: tf.PreTrainedModel, layers: list[Projection], *, on_card: bo
     if Ranks(model).sharded:
         return f"{NAME} needs whole weights, and the target's are sharded over ranks"
     if share_of_step(model, layers) < _LEAST_SHARE:
-        return f"{NAME} holds only plain Linear and Conv1D layers, and most of the target's weights are in others"
+        return f"{NAME} holds only Linear, Conv1D and expert layers, and most of the target's weights are in others"
     return None if on_card else _in_kernels(model)
 
 
@@ -83,7 +83,7 @@ def why_not(call: Prepared, config: SpeculativeConfig) -> str | None:
         return f"{NAME} needs the CPU kernels, and fast_kernels is False"
     if not call.kwargs.get("use_cache", True):
         return f"{NAME} drafts on the target's KV cache, and use_cache is False"
-    model, layers = call.model, projections_of(call.model)
+    model, layers = call.model, projections_of(call.model, on_card=on_card)
     reason = in_cache(compat.cache_in(call.kwargs)) or in_model(model, layers, on_card=on_card)
     return reason or in_placement(model, layers)
 

@@ -138,6 +138,8 @@ class CallTarget(Target):
         ruled_out = {} if keeps_prefixes or len(self._replies) > 1 else dict.fromkeys(("cuda", "modules"), _LATER)
         if not keeps_prefixes and len(self._replies) == 1 and torch_reads_faster(model, self._prompt):
             ruled_out["cpu"] = _LATER
+        if self._cached and compat.RECURRENT in compat.cache_windows(self.cache):  # stock can undo an interrupted pass
+            ruled_out = dict.fromkeys(("cuda", "cpu", "modules"), _LATER)
         real = self._mask(self._prompt)
         choice = self._choose(lambda: (kwargs, real), ruled_out)
         self._move(choice, real, 0, prefixes_of(model) if keeps_prefixes and choice.back_end else None)
@@ -166,7 +168,8 @@ class CallTarget(Target):
         if choice.back_end is None:
             return
         columns, rows = self.reader.read[self._replies[0]], len(self._replies)
-        look_back = LOOK_BACK + (LONGEST_LEAD + self._longest if rows > 1 else 0)  # to the committed columns
+        may_return = rows > 1 and (self._is_seen() or self._meets_users_code)  # to the committed columns
+        look_back = LOOK_BACK + (LONGEST_LEAD + self._longest if may_return else 0)
         store = KVStore(compat.cache_windows(self.cache), rows, look_back)
         reader = Reader(choice.back_end.open(self._model, store), prefixes)
         for reply in self._replies if columns + surplus else ():

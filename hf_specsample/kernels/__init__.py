@@ -1,1 +1,1 @@
-"""CPU fast paths. `swap` and `draft` are the way in, and need no extra: they reach Numba only through `faults`."""
+"""The CPU kernels, which know tensors and no models. Callers reach Numba only through `faults`."""

@@ -1,4 +1,7 @@
-"""Getting at the kernels. Whatever goes wrong on the way costs speed, never the call."""
+"""Getting at the kernels. Whatever goes wrong on the way costs speed, never the call.
+
+Only a running kernel that is denied its scratch memory raises, with `MemoryError`.
+"""
 
 import contextlib
 import importlib
@@ -14,6 +17,10 @@ _Result = TypeVar("_Result")
 _warned: set[str] = set()
 # The process of each import or compilation under way. A forked child inherits their locks, held for ever.
 _under_way: list[int] = []
+
+
+class Unfit(ValueError):
+    """Why the workers cannot run a model's layers. It is no fault."""
 
 
 def attempt(action: Callable[[], _Result], culprit: str = "the CPU kernels") -> _Result | None:

@@ -1,5 +1,6 @@
 """Matrices at 4 bits: rounding a weight, and the plain reference of its product. nibbles.py has the format."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,7 +16,7 @@ from .workers.four_bits import rounding_worker
 from .workers.intrinsics import parts
 from .workers.nibbles import GROUP, LARGEST_INPUT, LEVELS, MIDDLE, WORDS, sections
 
-Shape = tuple[int, int]  # the width, which is at least `LANES`, and the depth
+Shape = tuple[int, ...]  # the number of experts if it is a stack; the width, which is at least `LANES`; and the depth
 
 # Shares of the mean that are added to each channel's mean square, as a few samples are all that is known of it.
 _INPUT_FLOOR, _WEIGHT_FLOOR = 0.5, 0.1
@@ -24,18 +25,19 @@ _SAMPLED_LINES = 128
 
 def size_of(shapes: Sequence[Shape]) -> int:
     """The bytes that `empty_matrices` takes."""
-    return LINE + sum(sum(map(_in_whole_lines, _part_sizes(shape))) for shape in shapes)
+    return LINE + sum(math.prod(shape[:-2]) * sum(map(_in_whole_lines, _part_sizes(shape))) for shape in shapes)
 
 
 def empty_matrices(shapes: Sequence[Shape]) -> list[Matrix]:
     """In one allocation, for which NumPy asks for huge pages. They are quicker to fill and to read."""
     memory = torch.from_numpy(np.empty(size_of(shapes), np.uint8))
     start, matrices = -memory.data_ptr() % LINE, []
-    for weight_bytes, scale_bytes in map(_part_sizes, shapes):
-        middle = start + _in_whole_lines(weight_bytes)
-        weight, scale = memory[start : start + weight_bytes], memory[middle : middle + scale_bytes]
+    for shape in shapes:
+        (weight_bytes, scale_bytes), size = _part_sizes(shape), size_of([shape]) - LINE
+        own, middle = memory[start : start + size].view(*shape[:-2], -1), _in_whole_lines(weight_bytes)
+        weight, scale = own[..., :weight_bytes], own[..., middle : middle + scale_bytes]
         matrices.append(Matrix(weight, None, scale.view(torch.float32)))
-        start = middle + _in_whole_lines(scale_bytes)
+        start += size
     return matrices
 
 
@@ -47,6 +49,10 @@ def padded(values: Tensor) -> Tensor:
 
 def round_into(matrix: Matrix, weight: Tensor, inputs: Tensor | None = None) -> None:
     """Fill `matrix` from `weight`, [width, depth]. Sample `inputs`, [..., depth], show which channels matter most."""
+    if weight.ndim > 2:
+        for index, own in enumerate(weight):
+            round_into(matrix.of_expert(index), own, inputs)
+        return
     width, depth = weight.shape
     if matrix.weight.dtype != PACKED or (matrix.width, len(matrix.weight)) != (width, _part_sizes((width, depth))[0]):
         raise ValueError(f"the matrix was not made for a weight of {width} by {depth}")
@@ -118,7 +124,7 @@ def _balance(matrix: Matrix, depth: int) -> Tensor:
 
 def _part_sizes(shape: Shape) -> tuple[int, int]:
     """The bytes of a matrix's weight, and of its lines' scales."""
-    width, depth = shape
+    width, depth = shape[-2:]
     return sections(width, parts(depth, GROUP) * GROUP)[-1], 4 * width
 
 

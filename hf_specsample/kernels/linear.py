@@ -21,7 +21,7 @@ STORAGE = NUMBERS | {torch.int8: emitter.INT8, PACKED: emitter.INT4}
 
 
 class Matrix(NamedTuple):
-    """Contiguous CPU tensors."""
+    """Contiguous CPU tensors. A stack of experts' matrices has one more axis in front, in `weight` and `scale`."""
 
     weight: Tensor  # [width, depth], or [depth, width] if transposed; 4-bit weights are one run of bytes
     bias: Tensor | None = None
@@ -30,11 +30,23 @@ class Matrix(NamedTuple):
 
     @property
     def width(self) -> int:
-        return self.weight.shape[1 if self.transposed else 0] if self.scale is None else len(self.scale)
+        return self.weight.shape[-1 if self.transposed else -2] if self.scale is None else self.scale.shape[-1]
 
     def fields(self) -> tuple[int, int, int, int]:
         """As `jobs.MATRIX`."""
         return self.weight.data_ptr(), address(self.bias), address(self.scale), self.width
+
+    def records(self) -> np.ndarray:
+        """One for each matrix of a stack."""
+        if self.weight.ndim < (2 if self.weight.dtype == PACKED else 3):
+            return np.array([self.fields()], jobs.MATRIX)
+        records, numbers = np.array([self.fields()], jobs.MATRIX).repeat(len(self.weight)), np.arange(len(self.weight))
+        records["weight"] += numbers * self.weight.stride(0) * self.weight.itemsize
+        records["scale"] += 0 if self.scale is None else numbers * self.scale.stride(0) * self.scale.itemsize
+        return records
+
+    def of_expert(self, index: int) -> "Matrix":
+        return Matrix(self.weight[index], None, None if self.scale is None else self.scale[index])
 
 
 def stored_shape(dtype: torch.dtype, width: int, depth: int) -> tuple[int, ...]:
@@ -54,7 +66,7 @@ def product(inputs: Tensor, matrix: Matrix, *, is_prompt: bool = False) -> Tenso
     depth, width, dtype = inputs.shape[-1], matrix.width, matrix.weight.dtype
     inputs = inputs.contiguous()
     output = inputs.new_empty((*inputs.shape[:-1], width))
-    matrices = np.array([matrix.fields()], jobs.MATRIX)
+    matrices = matrix.records()
     job = jobs.record(
         jobs.PRODUCT,
         matrices=matrices.ctypes.data,

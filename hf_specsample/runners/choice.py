@@ -22,7 +22,8 @@ from .store import KVStore
 
 def on_cpu(model: tf.PreTrainedModel, store: KVStore) -> Runner:
     with loading():
-        from .cpu.runner import CpuRunner, FusedDecoder
+        from .cpu.decoder import FusedDecoder
+        from .cpu.runner import CpuRunner
 
     return CpuRunner(FusedDecoder(model), store)
 

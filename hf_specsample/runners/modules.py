@@ -9,7 +9,9 @@ import transformers as tf
 from torch import Tensor
 
 from .base import Feed, Row, Runner, Scored
+from .compat import RECURRENT
 from .devices import upload
+from .recurrence import Recurrence, Sizes
 from .store import KVStore
 
 _COLUMNS_AT_ONCE = 1024  # a mask grows with the square of a pass
@@ -34,12 +36,13 @@ class PassCache(tf.Cache):
         self.claimed_length = 0  # the answer to a model that asks, as there is no true one
         self._store, self._span, self._visible = store, span, visible
         width = (table.shape[1] - len(visible)) // 2
-        self.positions, real, *firsts = table.split([width, width] + [1] * len(visible), 1)  # [rows, width]
+        self.positions, self._real, *firsts = table.split([width, width] + [1] * len(visible), 1)  # [rows, width]
         self._firsts = dict(zip(visible, firsts, strict=True))
         self._rows = torch.arange(len(table), device=table.device)[:, None]
         self._slots = {
-            window: (self.positions - first).masked_fill(real == 0, store.layouts[window].slots - 1)
+            window: (self.positions - first).masked_fill(self._real == 0, store.layouts[window].slots - 1)
             for window, first in self._firsts.items()
+            if window != RECURRENT
         }
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> tuple[Tensor, ...]:
@@ -53,6 +56,11 @@ class PassCache(tf.Cache):
         """Its keys and values, as far as attention reads them."""
         visible = self._visible[self._store.window_of(layer)]
         return tuple(buffer[self._span, :, :visible] for buffer in self._store.layers[layer][:2])
+
+    def recurrence(self, layer: int, sizes: Sizes, like: Tensor) -> tuple[Recurrence, tuple[Tensor, ...]]:
+        """A recurrent layer's rows; then the positions, which of them are tokens, and where each state is to be."""
+        held = self._store.recurrence(layer, sizes, like).of_rows(self._span)
+        return held, (self.positions, self._real != 0, self._firsts[RECURRENT])
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.claimed_length
@@ -122,7 +130,7 @@ class ModulesRunner(Runner):
 
     def _advance(self, feed: Feed, span: slice) -> Result:
         counts = {row: count for row, count in zip(feed.rows, feed.real.sum(1).tolist(), strict=True) if count}
-        self.store.reserve(list(counts), list(counts.values()))
+        self.store.reserve(list(counts), list(counts.values()), feed.logits)
         ends = np.array([row.length + counts.get(row, 0) for row in feed.rows])
         layouts = self.store.layouts
         result = self._pass(
@@ -139,10 +147,11 @@ class ModulesRunner(Runner):
     def _table(self, feed: Feed, span: slice) -> Tensor:
         """All that a pass knows of its rows, for one transfer: positions, the mask, and each layout's `firsts`."""
         lengths = np.array([[row.length] for row in feed.rows])
-        firsts = [layout.firsts[span, None] for layout in self.store.layouts.values()]
+        firsts = {window: layout.firsts[span, None] for window, layout in self.store.layouts.items()}
         # Padding repeats the position before it, and must see at least one slot.
-        positions = np.maximum(lengths + feed.real.cumsum(1) - 1, np.max(firsts, 0))
-        return torch.from_numpy(np.concatenate([positions, feed.real, *firsts], 1, dtype=np.int64))
+        earliest = np.max([first for window, first in firsts.items() if window != RECURRENT], 0)
+        positions = np.maximum(lengths + feed.real.cumsum(1) - 1, earliest)
+        return torch.from_numpy(np.concatenate([positions, feed.real, *firsts.values()], 1, dtype=np.int64))
 
 
 def _piece(feed: Feed, start: int, end: int) -> Feed:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from . import caches, compat
 from .base import Prepared, Taps
+from .changes import functions_behind
 from .cpu.swap import own_state
 from .decoder import takes_masks
 
@@ -78,6 +79,8 @@ def to_a_store(call: Prepared, taps: Taps, length: int) -> str | None:
         return "the call does not use a plain DynamicCache"
     if any(own not in (0, size) for own, size in zip(compat.cache_windows(cache), windows, strict=False)):
         return "the cache was made for other sliding windows"
+    if compat.RECURRENT in windows and (compat.cache_windows(cache) != windows or not _has_stock_delta_nets(modules)):
+        return "its recurrent layers, or their cache, are not transformers' own"
     if model.is_remote_code() or model.config.model_type in compat.PLACE_WINDOW_BY_PASS:
         return "it may place tokens by more than their mask and positions"
     if not compat.is_upstream(model.prepare_inputs_for_generation):
@@ -118,6 +121,12 @@ def in_inputs(model: tf.PreTrainedModel, inputs: Mapping[str, Any], real: np.nda
         if not (is_counted | torch.from_numpy(~real[:, -columns:])).all():
             return "its positions are not the count of its tokens"
     return None
+
+
+def _has_stock_delta_nets(modules: list[nn.Module]) -> bool:
+    """Our own code takes the place of theirs."""
+    kinds = {type(module) for module in modules if compat.is_delta_net(module)}
+    return bool(kinds) and all(map(compat.is_upstream, functions_behind(kinds)))
 
 
 def _drops_out(module: nn.Module) -> bool:

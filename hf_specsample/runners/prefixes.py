@@ -23,6 +23,7 @@ class Entry(NamedTuple):
     tokens: np.ndarray
     held: Any  # what was made of them; it refers to no model
     size: int  # in bytes
+    shortest: int  # the least start of them that is of any use
 
 
 class PrefixCache:
@@ -36,17 +37,22 @@ class PrefixCache:
         """What is held for the entry that shares the longest start with `tokens`, and that length. Or None and 0."""
         with lock():
             lengths = [shared_length(entry.tokens, tokens) for entry in self._entries]
+            lengths = [length * (length >= one.shortest) for length, one in zip(lengths, self._entries, strict=True)]
             if not any(lengths):
                 return None, 0
             self._entries.append(self._entries.pop(lengths.index(max(lengths))))
             return self._entries[-1].held, max(lengths)
 
-    def put(self, tokens: np.ndarray, held: Any, size: int) -> None:
+    def put(self, tokens: np.ndarray, held: Any, size: int, shortest: int = 0) -> None:
         if size > self._most_bytes or not len(tokens):
             return
         with lock():
-            others = [entry for entry in self._entries if shared_length(entry.tokens, tokens) < len(entry.tokens)]
-            self._entries = [*others, Entry(tokens, held, size)][-self._most_entries :]
+            others = [
+                entry
+                for entry in self._entries
+                if entry.shortest < shortest or shared_length(entry.tokens, tokens) < len(entry.tokens)
+            ]
+            self._entries = [*others, Entry(tokens, held, size, shortest)][-self._most_entries :]
             while sum(entry.size for entry in self._entries) > self._most_bytes:
                 del self._entries[0]
 

@@ -1,4 +1,7 @@
-"""The processes that share one sharded target. They must take every decision alike, so the first takes them all."""
+"""The processes that share one sharded target. They must take every decision alike, so the first takes them all.
+
+That costs two small broadcasts a round, and one a token.
+"""
 
 from typing import TypeVar
 

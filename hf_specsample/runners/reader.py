@@ -57,7 +57,7 @@ class Reader:
     def save(self, text: Text) -> None:
         if self._prefixes is not None:
             saved = self.runner.store.copy_of(self.rows[text])
-            self._prefixes.put(text.unpadded(self.read[text]), saved, saved.store.size)
+            self._prefixes.put(text.unpadded(self.read[text]), saved, saved.store.size, saved.store.shortest(saved))
 
     def wave(
         self, texts: Sequence[Text], device: torch.device, *, waits: bool = True, budget: int | None = None
@@ -84,6 +84,7 @@ class Reader:
             tokens = text.unpadded(text.prompt)
             wanted, start = tokens[:-1], tokens[:worth].tobytes()  # the last is read in any case, for its logits
             sources = [(row, shared_length(wanted, other)) for row, other in held[start] if len(wanted) >= worth]
+            sources = [(row, length) for row, length in sources if length >= self.runner.store.shortest(row)]
             sources += [] if self._prefixes is None else [self._prefixes.longest(wanted)]
             like, length = max(sources, key=lambda source: source[1], default=(None, 0))
             own = len(tokens) - length
@@ -111,6 +112,10 @@ class Reader:
         ids = excerpt.ids(None if self.runner.is_lock_step else width)
         scored = self.runner.run(Feed([self.rows[text] for text in texts], ids, real, logits, taps, states))
         self.read.update(zip(texts, ends.tolist(), strict=True))
+        # A state cannot go back over a reply, and the next prompt may not repeat that, or not its reasoning.
+        for text in texts if self._prefixes is not None and self.runner.store.recurrences else ():
+            if self.read[text] == text.prompt:
+                self.save(text)
         return scored
 
     def keep(self, columns: Mapping[Text, int]) -> None:

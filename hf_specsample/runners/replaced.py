@@ -10,7 +10,7 @@ from . import compat
 from .cpu.projections import Projection
 from .views import without_hooks
 
-Product = Callable[[Tensor], Tensor]
+Product = Callable[..., Tensor]
 
 
 class Replaced:
@@ -68,4 +68,4 @@ def brought_in(module: nn.Module, name: str) -> Tensor:
 
 
 def bias_of(module: Any) -> Tensor | None:
-    return None if module.bias is None else brought_in(module, "bias").contiguous()
+    return None if getattr(module, "bias", None) is None else brought_in(module, "bias").contiguous()

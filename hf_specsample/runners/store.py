@@ -1,4 +1,4 @@
-"""The KV store: keys and values in buffers with spare room, where every row has its own length."""
+"""The KV store: keys, values and recurrent states in buffers with spare room, where every row has its own length."""
 
 import math
 import mmap
@@ -13,12 +13,15 @@ from torch import Tensor
 
 from . import compat
 from .base import Row
+from .compat import RECURRENT
+from .recurrence import Recurrence, Sizes
 
 FULL = 0  # the window of a layer that keeps every token
 
 _SPARE_SLOTS = 256  # at least; and an eighth of a longer text
 _LARGE = 1 << 20  # bytes
 LOOK_BACK = 32
+_RING_UNIT = 16  # slots; as many are spare, for the inputs that a convolution reads before the state
 
 
 @dataclass(eq=False)
@@ -29,7 +32,10 @@ class StoredRow(Row):
 
 
 class Layout(NamedTuple):
-    """Of all the layers with one window. A token is in the slot `position - firsts[row.index]`."""
+    """Of all the layers with one window. A token is in the slot `position - firsts[row.index]`.
+
+    For recurrent layers, `slots` is the size of the rings, and a pass brings each row's state up to its `firsts`.
+    """
 
     slots: int
     firsts: np.ndarray  # int64, with an entry for each row that the buffers have room for
@@ -45,14 +51,15 @@ class KVStore:
     """Rows lie side by side, with no gap. A layer's buffers are made when it is first written to."""
 
     def __init__(self, windows: Sequence[int] = (), height: int = 1, look_back: int = LOOK_BACK) -> None:
-        """`windows` has each layer's sliding window, or `FULL`, as is any layer that it leaves out.
+        """`windows` has each layer's sliding window, `RECURRENT`, or `FULL`, as is any layer that it leaves out.
 
-        It has room for `height` rows before it must grow. A sliding layer holds `look_back` tokens more than its
-        window, for a rewind past the latest `keep`.
+        It has room for `height` rows before it must grow. Sliding and recurrent layers hold `look_back` tokens more
+        than they need, for a rewind past the latest `keep`.
         """
         self.windows, self.height, self.look_back = tuple(windows), height, look_back
         self.rows: list[Any] = []
         self.layers: dict[int, Layer] = {}
+        self.recurrences: dict[int, Recurrence] = {}
         self.layouts = {window: Layout(0, np.zeros(height, np.int64)) for window in sorted({FULL, *windows})}
         self.moves = 0  # whoever knows the buffers by address must look again when this goes up
         self._used = 0  # the rows of the buffers that have ever been written to
@@ -60,7 +67,8 @@ class KVStore:
     @property
     def size(self) -> int:
         """In bytes."""
-        return sum(layer.keys.nbytes + layer.values.nbytes for layer in self.layers.values())
+        held = [layer[:2] for layer in self.layers.values()] + [one.tensors for one in self.recurrences.values()]
+        return sum(part.nbytes for parts in held for part in parts)
 
     def add(self, like: Any = None, length: int = 0) -> StoredRow:
         """A new row, which begins with up to `length` tokens of `like`: a row of this store or another."""
@@ -74,8 +82,9 @@ class KVStore:
         self._used = max(self._used, len(self.rows))
         self.keep(row, 0)
         length = min(length, like.length) if like is not None and _sliding(like.store) == _sliding(self) else 0
-        if length and like.store.holds(like, length):
+        if length and length >= like.store.shortest(like):
             wanted = {window: _oldest(length - self.look_back, window) for window in self.layouts}
+            wanted |= {RECURRENT: 0} if RECURRENT in wanted else {}  # a state is copied as it is
             self._set_firsts(row, {window: max(first, _first_of(like, window)) for window, first in wanted.items()})
             like.settled = min(like.settled, length)  # or making room might take from it what is to be copied
             self.reserve([row], [length])
@@ -87,19 +96,24 @@ class KVStore:
         store = KVStore(self.windows)
         firsts = {window: _first_of(row, window) for window in self.layouts}
         store.layouts = {window: Layout(row.length - first, np.array([first])) for window, first in firsts.items()}
+        if RECURRENT in firsts:
+            store.layouts[RECURRENT] = store.layouts[RECURRENT]._replace(slots=self.layouts[RECURRENT].slots)
         store._copy(row, saved := StoredRow(store=store), row.length)
         return saved
 
-    def holds(self, row: Any, length: int) -> bool:
-        """Whether no sliding layer has let go of tokens that the next one after `length` needs."""
-        return all(_first_of(row, window) <= _oldest(length, window) for window in self.layouts)
+    def shortest(self, row: Any) -> int:
+        """The least length that it can go back to, as sliding and recurrent layers let go of old tokens."""
+        firsts = {window: _first_of(row, window) for window in self.layouts}
+        return max((first + abs(window) - 1 for window, first in firsts.items() if first), default=0)
 
     def keep(self, row: Any, length: int) -> None:
-        """The only rewind. If the store no longer `holds` that length, all is forgotten."""
+        """The only rewind. If that is less than the row's `shortest`, all is forgotten."""
         length = min(length, row.length)
-        if not length or not self.holds(row, length):
+        if not length or length < self.shortest(row):
             length = 0
             self._set_firsts(row, dict.fromkeys(self.layouts, 0))
+            for held in self.recurrences.values():
+                held.inputs[row.index] = held.states[row.index] = 0
         row.length = row.settled = length
 
     def drop(self, row: Any) -> None:
@@ -120,13 +134,24 @@ class KVStore:
     def window_of(self, layer: int) -> int:
         return self.windows[layer] if layer < len(self.windows) else FULL
 
-    def reserve(self, rows: Sequence[Any], counts: Sequence[int]) -> None:
-        """Make room for `counts` more tokens in `rows`. The last slot stays free, for padding to be written to."""
+    def reserve(self, rows: Sequence[Any], counts: Sequence[int], logits: int = 0) -> None:
+        """Make room for `counts` more tokens in `rows`. The last slot stays free, for padding to be written to.
+
+        `logits` are those of the pass that will follow, if one will.
+        """
         ends = np.array([row.length for row in self.rows], np.int64)
         ends[[row.index for row in rows]] += np.asarray(counts, np.int64)
         for window, layout in self.layouts.items():
             firsts = np.zeros(self.height, np.int64)
             firsts[: len(layout.firsts)] = layout.firsts
+            if window == RECURRENT:
+                for row in rows if logits else ():
+                    # A long run of tokens with no logits is a prompt, which is as good as kept.
+                    read = ends[row.index] - logits
+                    firm = read if read - row.length > self.look_back else row.settled
+                    firsts[row.index] = max(firsts[row.index], firm - self.look_back)
+                self._fit_rings(firsts, int((ends - firsts[: len(ends)]).max(initial=0)))
+                continue
             has_room = self.height == len(layout.firsts) and (ends - firsts[: len(ends)]).max(initial=0) < layout.slots
             if has_room and window == FULL:
                 continue
@@ -146,6 +171,13 @@ class KVStore:
             self.moves += 1
         return self.layers[index]
 
+    def recurrence(self, index: int, sizes: Sizes, like: Tensor) -> Recurrence:
+        """That of the layer `index`, for inputs of the dtype and device of `like`."""
+        if index not in self.recurrences:
+            self.recurrences[index] = Recurrence.empty(self.height, self.layouts[RECURRENT].slots, sizes, like)
+            self.moves += 1
+        return self.recurrences[index]
+
     def adopt(self, cache: Any, real: np.ndarray) -> None:
         """Move a dynamic `cache` into the rows, which are empty. `real`, [rows, columns], is its mask.
 
@@ -164,6 +196,10 @@ class KVStore:
                 layer.keys[row, :, slots] = keys[row, :, columns]
                 layer.values[row, :, slots] = values[row, :, columns]
             compat.fill_cached_layer(cache, index, keys[:, :, :0].clone(), values[:, :, :0].clone(), 0)
+        for index, (inputs, states) in compat.recurrent_layers(cache).items():
+            held = self.recurrence(index, Sizes(*inputs.shape[1:], *states.shape[1:]), inputs)
+            held.of_rows(slice(len(lengths))).begin(inputs.mT, states, lengths)
+            compat.empty_recurrent_layer(cache, index)
 
     def to_cache(self, cache: Any, rows: Sequence[Any], real: np.ndarray) -> None:
         """Give `cache` the `rows` as transformers would hold them, with zeros where `real`, [rows, columns], is not.
@@ -180,6 +216,24 @@ class KVStore:
                 values[row, :, columns] = layer.values[own, :, slots]
             compat.fill_cached_layer(cache, index, keys, values, real.shape[1])
             self._release(index)
+        for index in sorted(self.recurrences.keys() - compat.recurrent_layers(cache).keys()) if real.any() else ():
+            held = self.recurrences[index].of_rows([row.index for row in rows])
+            lengths = torch.tensor([[row.length] for row in rows], device=held.states.device)
+            inputs = held.inputs_before(lengths, held.sizes.taps).mT
+            compat.fill_recurrent_layer(cache, index, inputs, held.state_at(lengths), real.shape[1])
+
+    def _fit_rings(self, firsts: np.ndarray, tokens: int) -> None:
+        """They only grow."""
+        old = self.layouts[RECURRENT]
+        slots = max((max(tokens, self.look_back + _RING_UNIT) // _RING_UNIT + 2) * _RING_UNIT, old.slots)
+        for index, held in self.recurrences.items():
+            if (held.slots, len(held.states)) != (slots, self.height):
+                new = Recurrence.empty(self.height, slots, held.sizes, held.inputs)
+                for row in self.rows[: len(held.states)]:
+                    new.copy_row(row.index, held, row.index, row.length)
+                self.recurrences[index] = new
+                self.moves += 1
+        self.layouts[RECURRENT] = Layout(slots, firsts)
 
     def _release(self, index: int) -> None:
         del self.layers[index]
@@ -231,6 +285,8 @@ class KVStore:
             first, offset = _first_of(row, window), _first_of(source, window)
             for part, own in zip(layer[:2], home[:2], strict=True):
                 own[row.index, :, : length - first] = part[source.index, :, first - offset : length - offset]
+        for index, held in list(source.store.recurrences.items()):
+            self.recurrence(index, held.sizes, held.inputs).copy_row(row.index, held, source.index, length)
         row.length = row.settled = length
 
 
@@ -244,7 +300,7 @@ def _first_of(row: Any, window: int) -> int:
 
 def _oldest(position: int, window: int) -> int:
     """The position of the oldest token that one at `position` sees."""
-    return 0 if window == FULL else max(position - window + 1, 0)
+    return 0 if window == FULL else max(position - abs(window) + 1, 0)
 
 
 def _empty_layer(keys: Tensor, values: Tensor, layout: Layout) -> Layer:

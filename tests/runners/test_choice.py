@@ -49,9 +49,10 @@ def test_the_kernels_say_what_they_cannot_run(wide):
     assert runner_for(toys.causal_lm("gpt2", **toys.WIDE)) == (
         "modules; not cpu: the kernels do not know the layers of gpt2"
     )
-    assert runner_for(families.adapted(wide)) == "modules; not cpu: its layers have adapters"
-    wide.set_attn_implementation("eager")
-    assert runner_for(wide) == "modules; not cpu: its attention is not set to sdpa"
+    assert runner_for(families.adapted(wide)) == "cpu"
+    assert runner_for(families.adapted(wide, families.lora(use_dora=True))) == (
+        "modules; not cpu: a part of a layer has been replaced, adapted or quantised"
+    )
 
 
 def test_a_call_that_stock_generate_takes_has_no_runner():

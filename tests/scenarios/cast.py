@@ -8,8 +8,9 @@ import torch
 
 from .. import families, toys
 from ..drafters.heads import toys as heads
+from ..kernels import samples
 from ..oracle import Tape
-from .drawing import HEADS
+from .drawing import HEADS, TODAYS
 
 
 @functools.cache
@@ -31,6 +32,7 @@ def _original(family):
         "wide mistral": lambda: toys.causal_lm("mistral", **toys.WIDE, sliding_window=6),
         "wide qwen3": lambda: toys.causal_lm("qwen3", **toys.WIDE, head_dim=64),
         "wide gpt2": lambda: toys.causal_lm("gpt2", **toys.WIDE, n_inner=256),
+        **{family: functools.partial(samples.llama, name) for family, name in TODAYS.items()},
         "fused": lambda: toys.causal_lm(**toys.FUSED),
         "t5": families.t5,
         "bart": families.bart,

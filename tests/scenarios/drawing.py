@@ -5,12 +5,15 @@ from dataclasses import dataclass, replace
 
 from .. import families, toys
 from ..drafters.heads import toys as heads
+from ..kernels import samples
 
 DECODERS = (*families.DECODERS, "llama", "mixtral")
 # These reach the CPU kernels. A copy of "fused" is large enough to draft in int8.
-WIDE = (*["wide", "wide mistral", "wide qwen3"] * 3, "wide gpt2", "wide gpt2", "fused")
+_TODAYS = ("gemma2", "gemma4", "phi3", "qwen3_moe", "qwen3_5", "qwen3_next")
+TODAYS = {f"wide {name}": name for name in _TODAYS if name in samples.VARIANTS}
+WIDE = (*["wide", "wide mistral", "wide qwen3"] * 2, *TODAYS, "wide gpt2", "fused")
 HEADS = (*heads.PAIRS, "wide eagle3")  # each comes with a target of its own
-ON_STOCK = ("lfm2", "qwen3_5_text", "mamba", "mtp-qwen")
+ON_STOCK = ("lfm2", "mamba")
 ENCODER_DECODERS = ("t5", "bart")
 _KINDS = (HEADS, HEADS, WIDE, DECODERS, WIDE, (*ENCODER_DECODERS, "llava"), WIDE, DECODERS, WIDE, DECODERS)
 RULES = ("rejection", "block", "coupled")
@@ -87,7 +90,9 @@ def draw(seed):
     drafts = ["head"] if family in HEADS else drafts
     caches = ["default"] * 3 + ["static", "none"] + (["own dynamic"] * 4 + ["own static"] * 2 if text_only else [])
     draft, cache = dice.choice(drafts), dice.choice(caches)
-    takes_lora = family not in ("mamba", "mixtral") and not family.startswith("mtp")  # PEFT refuses some layers
+    takes_lora = family not in ("mamba", "mixtral", "wide qwen3_moe", "wide qwen3_next") and not family.startswith(
+        "mtp"
+    )  # PEFT refuses some layers
     adapters = takes_lora and dice.chance(0.2)
     rows = dice.choice([1, 1, 1, 2, 3, 4])
     prompts = ["ids and mask"] * 4 + ["ids"] + (["embeddings"] if text_only and not cache.startswith("own") else [])

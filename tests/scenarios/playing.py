@@ -21,9 +21,9 @@ from . import cast
 from .drawing import ENCODER_DECODERS
 
 STATIC_LENGTH = 192
-SLIDING = ("mistral", "gemma3_text", "wide mistral", "gemma4")
-RECURRENT = ("qwen3_5_text", "mamba", "mtp-qwen")
-ATTEND_LATE = ("qwen3_5_text", "lfm2")
+SLIDING = ("mistral", "gemma3_text", "wide mistral", "gemma4", "wide gemma2", "wide gemma4")
+RECURRENT = ("qwen3_5_text", "mamba", "mtp-qwen", "wide qwen3_5", "wide qwen3_next")
+ATTEND_LATE = ("qwen3_5_text", "lfm2", "wide qwen3_5", "wide qwen3_next")
 
 
 @dataclass

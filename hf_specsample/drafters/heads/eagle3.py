@@ -101,9 +101,14 @@ def _int8_view(head: Eagle3Head) -> Any:
     config = head.config
     if head.device.type != "cpu" or not any(map(is_large_matrix, head.modules())) or config.hidden_act != "silu":
         return None
-    turns_all = head.turns(torch.zeros((1, 1), device=head.device))[0].shape[-1] == config.head_dim
-    depths = config.hidden_size, config.intermediate_size, config.num_attention_heads * config.head_dim
-    if not turns_all or obstacles.in_code(head) or obstacles.in_sizes(config.head_dim, depths, head.dtype):
+
+    def fuse() -> None:
+        with loading():
+            from .eagle3_fused import stack_of
+
+        stack_of(head)
+
+    if obstacles.in_code(head) or obstacles.in_fusing(fuse):
         return None
     with loading():
         from ...runners.cpu.rounding import rounded_model

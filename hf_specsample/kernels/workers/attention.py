@@ -25,7 +25,7 @@ from .intrinsics import (
 )
 from .jobs import ATTENTION
 from .panels import STEP_BYTES, STRIP, copy_panel, fill_panel, multiply_panel, takes_pairs
-from .vectors import exp, larger, largest_lane, load, spread, store, sum_lanes
+from .vectors import exp, larger, largest_lane, load, rounded, spread, store, sum_lanes, times_sigmoid
 
 SIZE_UNIT, SMALLEST_SIZE = 16, 32  # of a head
 
@@ -54,7 +54,7 @@ def _attend(address: int) -> None:
     blocks = parts(total, block)
     # Pairs are multiplied as they are stored, so their scale has to wait until the largest score is known.
     pairs = takes_pairs(numbers) if job.scale > 0 else 0
-    late_scale = job.scale if pairs else 1.0
+    early_scale, late_scale = (1.0, 1.0) if job.is_eager else (1.0, job.scale) if pairs else (job.scale, 1.0)
 
     padded_size = parts(value_size, STRIP) * STRIP
     query_stride, sums_stride = 4 * size, 4 * padded_size
@@ -77,7 +77,7 @@ def _attend(address: int) -> None:
         for query in range(count):
             token, member = divmod(first_query + query, group)
             head = kv_head * group + member
-            _copy_query(job, pairs, place(job.queries, row, head, token), queries + query * query_stride)
+            _copy_query(job, pairs, early_scale, place(job.queries, row, head, token), queries + query * query_stride)
             first, end, mask = _keys_seen(job.sight, row, head, token)
             seen[query, 0], seen[query, 1], seen[query, 2] = first, end, mask
             if first < end:
@@ -90,8 +90,13 @@ def _attend(address: int) -> None:
             first, end, mask = seen[query, 0], seen[query, 1], seen[query, 2]
             own = scores + query * score_stride
             if first < end:
-                own_mask = mask + first if mask else 0
-                masses[query] = _exponentiate(own + 4 * (first - low), end - first, own_mask, late_scale)
+                own_mask, start = mask + first if mask else 0, own + 4 * (first - low)
+                if job.is_eager:
+                    _scale_eagerly(job, start, end - first)
+                masses[query] = _exponentiate(start, end - first, own_mask, late_scale)
+                if job.is_eager:
+                    _divide_eagerly(numbers, start, end - first, masses[query])
+                    masses[query] = 1
                 _clear(own, first - low)
                 _clear(own + 4 * (end - low), width + STRIP - (end - low))
             else:
@@ -112,7 +117,7 @@ def _attend(address: int) -> None:
 
 
 @helper
-def _copy_query(job: Any, pairs: int, source: int, home: int) -> None:
+def _copy_query(job: Any, pairs: int, scale: float, source: int, home: int) -> None:
     """As pairs, or as scaled float32 numbers."""
     if pairs:
         words = job.size // 2
@@ -121,7 +126,7 @@ def _copy_query(job: Any, pairs: int, source: int, home: int) -> None:
             store(FLOAT32, home, index, load(FLOAT32, source, index))
     else:
         for index in range(0, job.size, LANES):
-            store(FLOAT32, home, index, load(job.numbers, source, index) * spread(job.scale))
+            store(FLOAT32, home, index, load(job.numbers, source, index) * spread(scale))
 
 
 @helper
@@ -173,6 +178,24 @@ def _exponentiate(scores: int, count: int, mask: int, scale: float) -> Any:
         store(FLOAT32, scores, index, weight)
         mass = mass + weight
     return sum_lanes(mass)
+
+
+@helper
+def _scale_eagerly(job: Any, scores: int, count: int) -> None:
+    numbers = job.numbers
+    for index in range(0, count, LANES):
+        score = rounded(numbers, rounded(numbers, load(FLOAT32, scores, index)) * spread(job.scale))
+        if job.cap:
+            twice = rounded(numbers, score * spread(1 / job.cap)) * spread(2)
+            tanh = times_sigmoid(spread(2), twice) - spread(1)
+            score = rounded(numbers, rounded(numbers, tanh) * spread(job.cap))
+        store(FLOAT32, scores, index, score)
+
+
+@helper
+def _divide_eagerly(numbers: int, weights: int, count: int, mass: float) -> None:
+    for index in range(0, count, LANES):
+        store(FLOAT32, weights, index, rounded(numbers, load(FLOAT32, weights, index) * spread(1 / mass)))
 
 
 @helper

@@ -48,47 +48,48 @@ VIEW = _layout("address row head token")
 SIGHT = _layout("length reach window", mask=VIEW)
 
 # output: [batch, tokens, heads, value_size].
+# With `is_eager` it rounds as transformers' eager attention does, and keeps the scores within `cap` unless that is 0.
 ATTENTION = _job_layout(
-    "output numbers batch tokens heads kv_heads size value_size",
+    "output numbers batch tokens heads kv_heads size value_size is_eager",
     scale=np.float64,
+    cap=np.float64,
     queries=VIEW,
     keys=VIEW,
     values=VIEW,
     sight=SIGHT,
 )
 
-NORM = _layout("weight", epsilon=np.float64)
+# What a step reads or writes for each token: parts of `numbers`, `gap` bytes apart, in one of a pass's buffers.
+OPERAND = _layout("buffer stride offset gap numbers")
 
-# A Llama-family layer. `matrices` has seven: query, key, value, output, gate, up and down.
-# With an `embedding_norm` it is EAGLE-3's: the first three read a normed embedding and then the normed state, which
-# with `keeps_normed` also replaces the residual stream.
-LAYER = _layout(
-    "matrices hidden inner heads kv_heads size window rotates keeps_normed",
-    scale=np.float64,
-    input_norm=NORM,
-    embedding_norm=NORM,
-    mlp_norm=NORM,
-    query_norm=NORM,
-    key_norm=NORM,
+# One step of a pass, over `count` parts of `size` numbers each. program.py says what the other fields hold.
+STEP = _layout(
+    "kind mode size count weights storage width groups window cache worker prompt_worker",
+    number=np.float64,
+    cap=np.float64,
+    result=OPERAND,
+    source=OPERAND,
+    other=OPERAND,
+    extra=OPERAND,
 )
 
 # A layer's keys and values. `firsts` has an INTEGER for each row: the position of the token in its first slot.
-CACHE = _layout("firsts", keys=VIEW, values=VIEW)
+# A delta-net layer has the tensors of runners/recurrence.py in `keys`, `values` and `states`, with rings of `slots`.
+CACHE = _layout("firsts slots", keys=VIEW, values=VIEW, states=VIEW)
 INTEGER = _layout("value")
 
 # Where a token of a pass belongs. The tokens of a row lie together, in order.
 PLACE = _layout("row position")
 
-# inputs, embeddings and states (the result): [tokens, hidden]. cosines and sines: [tokens, size].
-# There are `count` `layers` and `caches`, and `tokens` `places`.
-# `launcher` and the three workers are C functions. Without a launcher, `team` shares the work.
-PASS = _job_layout(
-    "launcher team product_worker attention_worker token_worker "
-    "layers caches count storage numbers tokens places inputs embeddings states cosines sines"
-)
+# There are `count` `steps`, `tokens` `places`, and an INTEGER in `buffers` for the address of each.
+# `launcher` and the two workers are C functions. Without a launcher, `team` shares the work.
+PASS = _job_layout("launcher team token_worker series_worker steps count caches buffers tokens places is_prompt")
 
-# One `stage` of one layer of a `whole` pass, for each token. It reads `source` and writes `result`.
-TOKENS = _job_layout("stage whole layer cache source result")
+# Of a `whole` pass: `count` steps from the one at `step` for each token, or that one for `count` tokens from `first`.
+PART = _job_layout("whole step first count")
+
+# `count` PRODUCT `jobs` for one `worker`.
+SERIES = _job_layout("worker jobs count")
 
 # `offer` is the number of the job on offer, or 0. `offers` counts them, and `inside` the helpers that are at work.
 TEAM = _layout("offer offers worker job inside is_over")

@@ -9,6 +9,9 @@ A matrix is one run of bytes:
     codes    [tiles, groups, WORDS, LANES, 4]   byte b of word w holds weights 4w + b (low) and 32 + 4w + b (high)
     scales   [tiles, groups, LANES]             in units of the line's own scale
     balance  [depth] float32                    the inputs are multiplied by it before they are mixed
+
+That is 4.125 bits a weight. It is never saved, so it may change. Inputs are rounded to bytes, so that products are
+integer dot products and a step is bound by memory.
 """
 
 from typing import Any

@@ -9,8 +9,23 @@ from llvmlite import ir
 from numba import types
 from numba.extending import models, overload, register_model
 
-from .emitter import FLOATS, INTS, NUMBERS, ROUNDER, Emitter, constant
-from .intrinsics import AS_GIVEN, INT, operation
+from .compiling import helper
+from .emitter import (
+    FLOAT,
+    FLOAT16,
+    FLOAT32,
+    FLOATS,
+    I16,
+    I32,
+    INTS,
+    ITEM_BYTES,
+    LANES,
+    NUMBERS,
+    ROUNDER,
+    Emitter,
+    constant,
+)
+from .intrinsics import AS_GIVEN, INT, operation, read, write
 
 _SMALLEST_POWER = -60.0  # exp is 0 below this, so that its products stay clear of the slow subnormal numbers
 _LN2_PARTS = (0.693359375, math.log(2) - 0.693359375)  # the first is short enough to multiply exactly
@@ -48,11 +63,36 @@ _define_operator(operator.mul, "fmul")
 store = operation(types.void, AS_GIVEN, INT, INT, VECTOR)(Emitter.write)
 spread = operation(VECTOR, types.float32)(Emitter.broadcast)
 larger = operation(VECTOR, VECTOR, VECTOR)(Emitter.larger)
+multiply_add = operation(VECTOR, VECTOR, VECTOR, VECTOR)(Emitter.multiply_add)
 
 
 @operation(VECTOR, AS_GIVEN, INT, INT)
 def load(emit: Emitter, storage: ir.Value | int, address: ir.Value, index: ir.Value) -> ir.Value:
     return emit.read(storage, address, index, vector=True)
+
+
+@operation(VECTOR, INT, INT, INT, INT)
+def load_first(emit: Emitter, storage: ir.Value, address: ir.Value, index: ir.Value, count: ir.Value) -> ir.Value:
+    """Only `count` numbers are read. The other lanes are 0."""
+    builder = emit.builder
+    mask = builder.icmp_signed("<", INTS(list(range(LANES))), emit.broadcast(builder.trunc(count, I32)))
+
+    def case(known: int) -> ir.Value:
+        name, element = {FLOAT32: ("f32", FLOAT), FLOAT16: ("f16", ir.HalfType())}.get(known, ("i16", I16))
+        kind = ir.VectorType(element, LANES)
+        pointer = builder.bitcast(emit.at(emit.pointer(address), index, ITEM_BYTES[known]), kind.as_pointer())
+        return emit.as_float(emit.call(f"llvm.masked.load.v{LANES}{name}.p0", kind, pointer, I32(1), mask, kind(None)))
+
+    return emit.choose(storage, NUMBERS, case)
+
+
+@helper
+def copy(numbers: int, source: int, result: int, size: int) -> None:
+    whole_vectors = size // LANES * LANES
+    for index in range(0, whole_vectors, LANES):
+        store(numbers, result, index, load(numbers, source, index))
+    for index in range(whole_vectors, size):
+        write(numbers, result, index, read(numbers, source, index))
 
 
 @operation(VECTOR, INT, VECTOR)
@@ -71,11 +111,12 @@ def sum_lanes(emit: Emitter, vector: ir.Value) -> ir.Value:
     return emit.fold_lanes(vector, emit.builder.fadd)
 
 
-@operation(VECTOR, VECTOR)
-def silu(emit: Emitter, x: ir.Value) -> ir.Value:
+@operation(VECTOR, VECTOR, VECTOR)
+def times_sigmoid(emit: Emitter, factor: ir.Value, x: ir.Value) -> ir.Value:
+    """factor / (1 + exp(-x))"""
     builder, one = emit.builder, constant(FLOATS, 1)
     decay = _exp(emit, builder.fneg(emit.magnitude(x)))
-    above = builder.select(builder.fcmp_ordered(">", x, constant(FLOATS, 0)), x, builder.fmul(x, decay))
+    above = builder.select(builder.fcmp_ordered(">", x, constant(FLOATS, 0)), factor, builder.fmul(factor, decay))
     return builder.fdiv(above, builder.fadd(one, decay))
 
 

@@ -203,7 +203,8 @@ def _plan_copy(
 
     No room is kept for a copy that could not run. Each call finds the reason for that itself.
     """
-    layers, device = projections_of(skeleton), budget.for_a_copy(target)
+    device = budget.for_a_copy(target)
+    layers = projections_of(skeleton, on_card=device != "cpu")
     if device is None or obstacles.in_model(skeleton, layers, on_card=device != "cpu"):
         return None, None
     size, left = obstacles.size_of(layers, on_card=device != "cpu"), budget.beside(device, target)

@@ -15,9 +15,9 @@ CACHE_NAMES: tuple[str, ...] = tuple(generation.ALL_CACHE_NAMES)
 # `past_key_values` became `cache` after 5.17.
 CACHE_KEYWORD = "cache" if "cache" in CACHE_NAMES else "past_key_values"
 REWINDS_RECURRENT_STATE = "kwargs" in inspect.signature(tf.Cache.activate_past_recording).parameters
-_PLAIN_LAYERS = [
-    getattr(cache_utils, name, None) for name in ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
-]
+RECURRENT = -1  # in place of a window, for a layer that keeps a recurrent state
+_PLAIN_NAMES = "DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttentionLayer"
+_PLAIN_LAYERS = [getattr(cache_utils, name, None) for name in _PLAIN_NAMES]
 # A step writes over none of their keys and values, so `caches.snapshot` can undo several steps.
 _APPENDING_NAMES = """
     DynamicLayer DynamicSlidingWindowLayer StaticLayer StaticSlidingWindowLayer DummyLayer LinearAttentionLayer
@@ -42,22 +42,47 @@ def is_callers(cache: Any) -> bool:
 
 
 def is_plain_dynamic(cache: Any) -> bool:
-    """Whether updating it does nothing but append keys and values, and let go of those that have left a window."""
+    """Whether updating it only appends keys and values, lets go of those outside a window, or replaces a state."""
     if type(cache) is not tf.DynamicCache or cache.offloading:
         return False
     if any(type(layer) not in _PLAIN_LAYERS or getattr(layer, "record_past", False) for layer in cache.layers):
         return False
-    return all(is_upstream(holder.update) for holder in (cache, *cache.layers))
+    return all(is_upstream(getattr(holder, "update", None)) for holder in (cache, *cache.layers))
 
 
 def cache_windows(cache: Any) -> list[int]:
-    """Each layer's sliding window, or 0."""
+    """Each layer's sliding window, 0 or `RECURRENT`."""
     layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", ())
-    return [getattr(layer, "sliding_window", 0) for layer in layers]
+    return [RECURRENT if _is_recurrent(layer) else getattr(layer, "sliding_window", 0) for layer in layers]
+
+
+def _is_recurrent(layer: Any) -> bool:
+    return type(layer) is cache_utils.LinearAttentionLayer
 
 
 def filled_layers(cache: tf.DynamicCache) -> list[int]:
-    return [index for index, layer in enumerate(cache.layers) if layer.values is not None and layer.values.numel()]
+    """Those that hold keys and values."""
+    values = [getattr(layer, "values", None) for layer in cache.layers]
+    return [index for index, own in enumerate(values) if own is not None and own.numel()]
+
+
+def recurrent_layers(cache: tf.DynamicCache) -> dict[int, tuple[Tensor, Tensor]]:
+    """Those that hold a state: the latest inputs, [rows, channels, taps], and that, [rows, heads, key, value]."""
+    layers = [(index, layer) for index, layer in enumerate(cache.layers) if _is_recurrent(layer)]
+    return {index: (one.conv_states[0], one.recurrent_states[0]) for index, one in layers if one.has_previous_state[0]}
+
+
+def empty_recurrent_layer(cache: tf.DynamicCache, index: int) -> None:
+    cache.layers[index].has_previous_state[0] = False
+
+
+def fill_recurrent_layer(cache: tf.DynamicCache, index: int, inputs: Tensor, states: Tensor, length: int) -> None:
+    """In one step, so that an interrupt leaves it empty or full."""
+    layer = cache_utils.LinearAttentionLayer()
+    layer.update_conv_state(inputs)
+    layer.update_recurrent_state(states)
+    layer.cumulative_length_linear.fill_(length)
+    vars(cache.layers[index]).update(vars(layer))
 
 
 def fill_cached_layer(cache: tf.DynamicCache, index: int, keys: Tensor, values: Tensor, length: int) -> None:

@@ -8,6 +8,8 @@ import torch
 import transformers as tf
 
 from .adapters import base_model
+from .caches import RECURRENT, REWINDS_RECURRENT_STATE
+from .families import DELTA_NET_TYPES
 
 # Models whose wide passes go wrong in ways that a short self-check cannot see.
 PLACE_WINDOW_BY_PASS = {"gpt_neo"}
@@ -35,16 +37,23 @@ def with_attention_kind(config: tf.PreTrainedConfig, kind: str) -> tf.PreTrained
 
 
 def attention_layers(config: tf.PreTrainedConfig) -> list[tuple[str, int]] | None:
-    """Each layer's type and window, or 0. None unless all are ordinary attention, with one window for each type."""
+    """Each layer's type and window, which is 0 for none and `RECURRENT` for a gated delta-net.
+
+    None unless all others are ordinary attention, with one window for each type.
+    """
     text = config.get_text_config(decoder=True)
     configs = layer_configs(text)
     kinds = getattr(text, "layer_types", None) or [
         next((kind for kind, name in _WINDOW_NAMES.items() if name and getattr(own, name, None)), "full_attention")
         for own in configs
     ]
-    if not set(kinds) <= _WINDOW_NAMES.keys():
+    recurrent = {"linear_attention"} if text.model_type in DELTA_NET_TYPES and REWINDS_RECURRENT_STATE else set()
+    if not set(kinds) <= _WINDOW_NAMES.keys() | recurrent:
         return None
-    layers = [(kind, getattr(own, _WINDOW_NAMES[kind], None) or 0) for kind, own in zip(kinds, configs, strict=False)]
+    layers = [
+        (kind, RECURRENT if kind in recurrent else getattr(own, _WINDOW_NAMES[kind], None) or 0)
+        for kind, own in zip(kinds, configs, strict=False)
+    ]
     return layers if len(set(layers)) == len(set(kinds)) else None
 
 
@@ -105,7 +114,3 @@ def first_attention_layer(model: tf.PreTrainedModel) -> int:
     """Its index in a hybrid of attention and recurrent layers. 0 for any other model."""
     kinds = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
     return next((index for index, kind in enumerate(kinds) if kind not in _RECURRENT_LAYERS), 0)
-
-
-def routes_to_experts(model: tf.PreTrainedModel) -> bool:
-    return any("expert" in name for name, _ in model.named_parameters())

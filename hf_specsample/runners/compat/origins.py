@@ -8,21 +8,16 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from transformers.activations import SiLUActivation
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .modules import FORWARD_NAMES
-
-LLAMA_FAMILY = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3", "smollm3": "SmolLM3"}
-
 
 STOCK_SDPA = sdpa_attention_forward
 _OURS = __name__.partition(".")[0]
 _QUANTISERS = ("bitsandbytes", "compressed_tensors", "torchao", "optimum", "hqq", "gptqmodel", "awq", "auto_round")
 _UPSTREAM = {_OURS, "torch", "transformers", "kernels", "accelerate", "peft", "trl", *_QUANTISERS}
 _UTILITIES = {*sys.stdlib_module_names, "huggingface_hub", "safetensors", "typing_extensions"}
-_LLAMA_SOURCES = {f"transformers.models.{kind}.modeling_{kind}": prefix for kind, prefix in LLAMA_FAMILY.items()}
 
 
 def overrides() -> list[Any]:
@@ -77,24 +72,3 @@ def _home(code: Any) -> str:
     if inspect.isfunction(code := getattr(code, "__func__", code)):
         return code.__globals__.get("__name__", "").partition(".")[0]
     return (code if isinstance(code, type) else type(code)).__module__.partition(".")[0]
-
-
-def is_llama_decoder(module: torch.nn.Module) -> bool:
-    kind = type(module)
-    return kind.__module__ in _LLAMA_SOURCES and kind.__name__ == f"{_LLAMA_SOURCES[kind.__module__]}Model"
-
-
-def has_stock_parts(layer: torch.nn.Module, is_projection: Callable[[torch.nn.Module], bool]) -> bool:
-    """Whether `layer` is of the Llama family, and made of exactly the classes that transformers gives it."""
-    if (prefix := _LLAMA_SOURCES.get(type(layer).__module__)) is None:
-        return False
-    source, parts = sys.modules[type(layer).__module__], dict(layer.named_modules(remove_duplicate=False))
-    norms = ["input_layernorm", "post_attention_layernorm"]
-    norms += ["self_attn.q_norm", "self_attn.k_norm"] if prefix == "Qwen3" else []
-    expected = {"": "DecoderLayer", "self_attn": "Attention", "mlp": "MLP"} | dict.fromkeys(norms, "RMSNorm")
-    return (
-        all(type(parts.get(name)) is getattr(source, prefix + kind) for name, kind in expected.items())
-        and sum(name.endswith("norm") for name in parts) == len(norms)
-        and all(is_projection(part) for name, part in parts.items() if name.endswith("_proj"))
-        and type(parts.get("mlp.act_fn")) in (torch.nn.SiLU, SiLUActivation)
-    )

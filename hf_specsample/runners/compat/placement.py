@@ -68,8 +68,8 @@ def offloads_children(module: Any) -> bool:
 
 
 def compute_device(module: Any) -> torch.device:
-    """Of a module with a `weight`."""
-    device = module._hf_hook.execution_device if has_offloaded_weights(module) else module.weight.device
+    """Of a module with weights of its own."""
+    device = module._hf_hook.execution_device if has_offloaded_weights(module) else next(module.parameters()).device
     return torch.device("cpu" if device is None else device)
 
 

@@ -1,5 +1,6 @@
 """Which of a model's matrices a rounded copy holds, and their weights as they are now."""
 
+import math
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,30 +10,30 @@ from torch import Tensor, nn
 from .. import compat
 from ..changes import mark
 
-_FEWEST_LINES = 16  # that fill the widest vector
+_FEWEST_LINES = 32  # that the kernels take in any product
 
 
 class Projection(NamedTuple):
-    """A `Linear` or `Conv1D`, with the LoRA around it if that can be added to its weight."""
+    """A `Linear` or `Conv1D`, with the LoRA around it if that can be added to its weight; or a stack of experts."""
 
     path: str  # of the outer of the two
     module: Any
     updates: list[compat.LowRank]
     is_output: bool
+    name: str = "weight"
 
     @property
     def is_transposed(self) -> bool:
-        return type(self.module) is not nn.Linear
+        return type(self.module) is not nn.Linear and self.name == "weight"
 
     @property
-    def shape(self) -> tuple[int, int]:
-        """The numbers of outputs and inputs."""
-        first, second = self.module.weight.shape
-        return (second, first) if self.is_transposed else (first, second)
+    def shape(self) -> tuple[int, ...]:
+        """The numbers of outputs and inputs, after that of any experts."""
+        return tuple(getattr(self.module, self.name).shape)[:: -1 if self.is_transposed else 1]
 
     def weight(self) -> Tensor:
         """[outputs, inputs], with the LoRA merged, and read from disk if it is offloaded."""
-        weight = compat.stored_weight(self.module, "weight")
+        weight = compat.stored_weight(self.module, self.name)
         weight = weight.T if self.is_transposed else weight
         for up, down, scale in self.updates:
             weight = weight.to(up.device).float().addmm(up.float(), down.float(), alpha=scale)
@@ -41,15 +42,22 @@ class Projection(NamedTuple):
     def mark(self) -> Hashable:
         """It changes when `weight` does."""
         is_offloaded = compat.has_offloaded_weights(self.module)
-        own = id(compat.weight_store(self.module)) if is_offloaded else mark(self.module.weight)
+        own = id(compat.weight_store(self.module)) if is_offloaded else mark(getattr(self.module, self.name))
         return own, *((mark(up), mark(down), scale) for up, down, scale in self.updates)
 
 
-def projections_of(model: nn.Module) -> list[Projection]:
-    """The plain matrices that take part in a decoding step. An encoder or a vision tower does not."""
+def projections_of(model: nn.Module, *, on_card: bool = False) -> list[Projection]:
+    """The plain matrices that take part in a decoding step. An encoder or a vision tower does not.
+
+    A router is left out, as a small error there picks other experts. So are experts `on_card`, where
+    bitsandbytes multiplies.
+    """
     in_step, in_output = _step_modules(model), _output_modules(model)
-    found = [Projection(path, module, updates, module in in_output) for path, module, updates in _walk("", model)]
-    return [one for one in found if one.module in in_step and one.shape[0] >= _FEWEST_LINES]
+    found = [
+        Projection(path, module, updates, module in in_output, name) for path, module, updates, name in _walk("", model)
+    ]
+    found = [one for one in found if len(one.shape) == 2 or not on_card]
+    return [one for one in found if one.module in in_step and one.shape[-2] >= _FEWEST_LINES]
 
 
 def plain_layer(module: nn.Module) -> Any:
@@ -63,16 +71,18 @@ def share_of_step(model: tf.PreTrainedModel, projections: list[Projection]) -> f
     """How much of the weights that a decoding step reads is in `projections`."""
     read = [module for module in _step_modules(model) if not isinstance(module, nn.Embedding)]
     total = sum(weight.numel() for module in read for weight in compat.own_weights(module))
-    return sum(projection.module.weight.numel() for projection in projections) / max(total, 1)
+    return sum(math.prod(projection.shape) for projection in projections) / max(total, 1)
 
 
-def _walk(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module, list[compat.LowRank]]]:
+def _walk(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module, list[compat.LowRank], str]]:
     if (inner := plain_layer(module)) is not None:
-        yield path, inner, compat.lora_updates(module) or []
+        yield path, inner, compat.lora_updates(module) or [], "weight"
         return
+    if compat.is_plain_experts(module):
+        yield from ((path, module, [], name) for name in compat.EXPERTS_WEIGHTS)
     wrapped = compat.adapted_layer(module)
     for name, child in module.named_children():
-        if wrapped is None or child is wrapped:  # an adapter's own matrices are small
+        if (wrapped is None or child is wrapped) and name != "router":  # an adapter's own matrices are small
             yield from _walk(f"{path}.{name}" if path else name, child)
 
 

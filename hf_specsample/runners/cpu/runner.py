@@ -1,22 +1,22 @@
 """The cpu runner: all layers of a pass as one call of the kernels, over weights of 32, 16, 8 or 4 bits."""
 
+import functools
 import itertools
-from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-import transformers as tf
 from torch import Tensor
 
-from ...kernels.linear import Matrix
-from ...kernels.stack import Layer, Norm, Stack, Tokens, cache_records
-from ...kernels.tensors import is_dense
+from ...kernels.layers import DeltaNet
+from ...kernels.stack import STATES, Stack, cache_record
+from ...kernels.tensors import is_dense, is_plain
+from ...kernels.workers import jobs
 from .. import compat
 from ..base import Feed, Runner, Scored
+from ..recurrence import Sizes
 from ..store import KVStore
-from .rounded import RoundedLayer
-from .swap import is_long_prompt, scoring
+from .swap import is_long_prompt
 
 _FEW_TOKENS = 31  # for more, it pays to turn the weights into panels
 
@@ -26,8 +26,8 @@ class Fused(Protocol):
 
     stack: Stack
 
-    def begin(self, ids: Tensor, states: Tensor | None, positions: Tensor) -> tuple[Tensor, ...]:
-        """For tokens in a line: the first layer's inputs, then the tensors of `Tokens`."""
+    def begin(self, ids: Tensor, states: Tensor | None, positions: Tensor) -> dict[str, Tensor]:
+        """What the stack is given, for tokens in a line."""
 
     def finish(self, last: Tensor) -> tuple[Tensor, dict[int, Tensor]]:
         """From the last layer's states, [1, tokens, hidden], to their logits and any states that go with those."""
@@ -49,7 +49,7 @@ class CpuRunner(Runner):
 
     def run(self, feed: Feed) -> Scored:
         counts = feed.real.sum(1).tolist()
-        self.store.reserve(feed.rows, counts)
+        self.store.reserve(feed.rows, counts, feed.logits)
         rows, columns = np.nonzero(feed.real)
         starts = np.array([(row.index, row.length) for row in feed.rows], np.int64)  # type: ignore[attr-defined]
         places = starts[rows]
@@ -68,97 +68,49 @@ class CpuRunner(Runner):
             grid[torch.from_numpy(feed.real[:, -width:].copy())] = values
             return grid
 
-        given = None if feed.states is None else packed(feed.states)
-        states, *parts = self._network.begin(packed(feed.ids), given, torch.from_numpy(places[:, 1]))
-        tokens, caches, depth = Tokens(places, *parts), self._caches(), len(self._stack.layers)
-        is_prompt = is_long_prompt(len(places), _FEW_TOKENS)
-        kept = {0: states}
-        for first, end in itertools.pairwise(sorted({0, *(tap % (depth + 1) for tap in feed.taps.layers), depth})):
-            states = kept[end] = self._stack.run(states, tokens, caches, range(first, end), is_prompt=is_prompt)
-        last = states if feed.logits == feed.width else states[torch.from_numpy(columns >= feed.width - feed.logits)]
+        states = None if feed.states is None else packed(feed.states)
+        given = self._network.begin(packed(feed.ids), states, torch.from_numpy(places[:, 1]))
+        depth, size, is_prompt = len(self._stack.layers), len(places), is_long_prompt(len(places), _FEW_TOKENS)
+        run = functools.partial(self._stack.run, caches=self._caches(), is_prompt=is_prompt)
+        # Layers that keep nothing, as Gemma 4's last do, matter only to the tokens that get logits.
+        shared = depth if feed.taps.layers or feed.logits == feed.width else self._stack.writers
+        kept = {0: given[STATES]}
+        for first, end in itertools.pairwise(sorted({0, *(tap % (depth + 1) for tap in feed.taps.layers), shared})):
+            given[STATES] = kept[end] = run(given, places, layers=range(first, end))
+        if feed.logits < feed.width:
+            is_last = columns >= feed.width - feed.logits
+            given, places = {name: own[torch.from_numpy(is_last)] for name, own in given.items()}, places[is_last]
+        last = given[STATES] if shared == depth else run(given, places, layers=range(shared, depth))
         logits, carried = self._network.finish(last[None])
         if feed.taps.layers and not compat.BEFORE_THE_NORM.items() <= feed.taps.arguments.items():
-            kept[depth] = self._network.normed(states)
+            kept[depth] = self._network.normed(kept[depth])
         tapped = {tap: unpacked(kept[tap % (depth + 1)], feed.width) for tap in feed.taps.layers}
         tapped |= {name: unpacked(part[0], feed.logits) for name, part in carried.items()}
         for row, count in zip(feed.rows, counts, strict=True):
             row.length += count
-        return Scored(unpacked(logits[0], feed.logits), tapped, feed.real, len(places))
+        return Scored(unpacked(logits[0], feed.logits), tapped, feed.real, size)
 
     def _caches(self) -> np.ndarray:
-        store, layers = self.store, self._stack.layers
+        store, count = self.store, len(self._stack.layers)
         if self._records[0] != store.moves:
-            buffers = [self._buffers(index, layer) for index, layer in enumerate(layers)]
-            self._records = store.moves, cache_records(buffers)
+            mixers = [layer.blocks[0].branches[0].body for layer in self._stack.layers]
+            records = np.array([self._record(mixer) for mixer in mixers], jobs.CACHE)
+            self._records = store.moves, records
         firsts = {window: layout.firsts.ctypes.data for window, layout in store.layouts.items()}
-        self._records[1]["firsts"] = [firsts[store.window_of(index)] for index in range(len(layers))]
+        self._records[1]["firsts"] = [firsts[store.window_of(index)] for index in range(count)]
         return self._records[1]
 
-    def _buffers(self, index: int, layer: Layer) -> tuple[Tensor, Tensor]:
-        heads, dtype = layer.matrices[1].width // layer.size, self._stack.dtype
-        like = torch.empty((0, heads, 0, layer.size), dtype=dtype, device="cpu")
-        keys, values, layout = self.store.buffers(index, like, like)
-        if not all(
-            is_dense(part, dtype, (len(layout.firsts), heads, layout.slots, layer.size)) for part in (keys, values)
-        ):
-            raise ValueError(f"the KV cache, of {keys.dtype} and {keys.shape[1]} heads, was made by another model")
-        return keys, values
-
-
-class FusedDecoder(Fused):
-    """For a model, or a rounded view of one, that `obstacles.in_architecture` allows.
-
-    The embedding, the rotary angles, the last norm and the output layer are the model's own modules.
-    """
-
-    def __init__(self, model: tf.PreTrainedModel) -> None:
-        decoder = model.get_decoder()
-        windows = compat.attention_layers(model.config) or ()
-        layers = [
-            _described(layer, window, model.dtype) for layer, (_, window) in zip(decoder.layers, windows, strict=True)
-        ]
-        self.stack = Stack(layers, model.dtype)
-        self._decoder, self._output = decoder, model.get_output_embeddings()
-
-    def begin(self, ids: Tensor, states: Tensor | None, positions: Tensor) -> tuple[Tensor, ...]:
-        inputs = self._decoder.embed_tokens(ids[None]).to(self.stack.dtype).contiguous()
-        return inputs[0], *(turn[0] for turn in self._decoder.rotary_emb(inputs, positions[None]))
-
-    def finish(self, last: Tensor) -> tuple[Tensor, dict[int, Tensor]]:
-        with scoring():  # however many rows there are
-            return self._output(self.normed(last)), {}
-
-    def normed(self, last: Tensor) -> Tensor:
-        return self._decoder.norm(last)
-
-
-def matrices_of(attention: Any, mlp: Any, dtype: torch.dtype) -> Sequence[Matrix]:
-    projections = attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj
-    return [_matrix_of(projection, dtype) for projection in (*projections, mlp.gate_proj, mlp.up_proj, mlp.down_proj)]
-
-
-def norm_of(module: Any, dtype: torch.dtype) -> Any:
-    return None if module is None else Norm(module.weight.detach().to(dtype), module.variance_epsilon)
-
-
-def _described(layer: Any, window: int, dtype: torch.dtype) -> Layer:
-    attention = layer.self_attn
-    return Layer(
-        matrices_of(attention, layer.mlp, dtype),
-        size=attention.head_dim,
-        scale=attention.scaling,
-        input_norm=norm_of(layer.input_layernorm, dtype),
-        mlp_norm=norm_of(layer.post_attention_layernorm, dtype),
-        query_norm=norm_of(getattr(attention, "q_norm", None), dtype),
-        key_norm=norm_of(getattr(attention, "k_norm", None), dtype),
-        window=window,
-        rotates=bool(getattr(attention, "use_rope", True)),
-    )
-
-
-def _matrix_of(projection: Any, dtype: torch.dtype) -> Matrix:
-    rounded = vars(projection).get("forward")
-    matrix = (
-        rounded.matrix if isinstance(rounded, RoundedLayer) else Matrix(projection.weight.detach(), projection.bias)
-    )
-    return matrix if matrix.bias is None else matrix._replace(bias=matrix.bias.detach().to(dtype))
+    def _record(self, mixer: Any) -> tuple[object, ...]:
+        dtype, height = self._stack.dtype, self.store.height
+        if isinstance(mixer, DeltaNet):
+            sizes = Sizes(len(mixer.taps), mixer.taps.shape[1], len(mixer.rates), mixer.key_size, mixer.value_size)
+            held = self.store.recurrence(mixer.cache, sizes, torch.empty(0, dtype=dtype, device="cpu"))
+            fits, tensors = held.sizes == sizes and is_plain(held.inputs, dtype), held.tensors
+        else:
+            like = torch.empty((0, mixer.kv_heads, 0, mixer.size), dtype=dtype, device="cpu")
+            keys, values, layout = self.store.buffers(mixer.cache, like, like)
+            tensors = keys, values
+            fits = all(is_dense(part, dtype, (height, mixer.kv_heads, layout.slots, mixer.size)) for part in tensors)
+        if not fits:
+            raise ValueError(f"the KV cache, of {tensors[0].dtype}, was made by another model")
+        return cache_record(*tensors)

@@ -30,11 +30,20 @@ def fast_kernels(models: Sequence[nn.Module]) -> Iterator[None]:
     matrices = [module for model in models for module in _eager_modules(model) if is_large_matrix(module)]
     with contextlib.ExitStack() as ending:
         paths = attempt(lambda: _fast_paths(models, matrices, ending)) if matrices else None
-        ending.callback(_paths.reset, _paths.set((_paths.get() or {}) | (paths or {})))
-        swaps: list[_Swap] = []
-        ending.callback(_leave, swaps)
-        with lock():
-            swaps.extend(swap for module in paths or () if (swap := _Swap.join(module)))
+        with standing_in(paths or {}):
+            yield
+
+
+@contextlib.contextmanager
+def standing_in(paths: dict[nn.Module, FastPath]) -> Iterator[None]:
+    """In this block and thread, each path takes the place of its module's `forward`."""
+    with contextlib.ExitStack() as ending:
+        if paths:
+            ending.callback(_paths.reset, _paths.set((_paths.get() or {}) | paths))
+            swaps: list[_Swap] = []
+            ending.callback(_leave, swaps)
+            with lock():
+                swaps.extend(swap for module in paths if (swap := _Swap.join(module)))
         yield
 
 

@@ -26,7 +26,7 @@ def rounded_model(model: nn.Module) -> Replaced:
     def product(packed: Tensor, state: Any, bias: Tensor | None, inputs: Tensor) -> Tensor:
         return bnb.matmul_4bit(inputs, packed.t(), state, bias=bias)
 
-    copy, projections, products = memory_of(model).card_copy, projections_of(model), []
+    copy, projections, products = memory_of(model).card_copy, projections_of(model, on_card=True), []
     for projection in projections:
         device = compat.compute_device(projection.module)
         if copy.get(projection.path, [None])[0] != (mark := (projection.mark(), device)):

@@ -44,25 +44,28 @@ class GraphedStore(KVStore):
             self._graphs = dict([*self._graphs.items()][:1]) | {network: Graphs(self._device)}  # its own, and a guest
         return self._graphs[network]
 
-    def reserve(self, rows: Sequence[Any], counts: Sequence[int]) -> None:
-        self.making_room(super().reserve, rows, counts)
+    def reserve(self, rows: Sequence[Any], counts: Sequence[int], logits: int = 0) -> None:
+        self.making_room(super().reserve, rows, counts, logits)
 
     def adopt(self, cache: Any, real: np.ndarray) -> None:
         self.making_room(super().adopt, cache, real)
 
     def making_room(self, action: Callable[..., Any], *args: Any) -> Any:
         """If the device is too full for `action`, it is repeated without the graphs and their spare slots."""
+        lengths = [row.length for row in self.rows]
         try:
             return action(*args)
         except torch.OutOfMemoryError:
-            if self.is_tight:
+            # Recurrent layers cannot go back to the start of a long prompt.
+            if self.is_tight or any(row.length < length for row, length in zip(self.rows, lengths, strict=True)):
                 raise
         self.is_tight = True
         self._graphs.clear()
         self.sampling.clear()
         for window, layout in self.layouts.items():
             held = [row.length - first for row, first in zip(self.rows, layout.firsts.tolist(), strict=False)]
-            self._move(window, layout._replace(slots=max([0, *held]) + _HEADROOM))
+            if window != compat.RECURRENT:
+                self._move(window, layout._replace(slots=max([0, *held]) + _HEADROOM))
         return action(*args)
 
     def _slots_for(self, needed: int, window: int) -> int:

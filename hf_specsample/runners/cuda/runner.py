@@ -11,10 +11,11 @@ from .. import compat
 from ..attention import attention_as, folding_groups
 from ..base import Feed, Scored
 from ..changes import functions_behind, users_modules
+from ..cpu.swap import standing_in
 from ..modules import ModulesRunner, Network, PassCache, Result
 from ..store import KVStore
 from ..texts import last_columns
-from . import capture
+from . import capture, experts
 from .graphs import Graphs
 from .pool import GraphedStore, bucket, pool_of, power_of_two, state_of
 
@@ -37,6 +38,8 @@ class CudaRunner(ModulesRunner):
             store = pool_of(owner, state).lend(self, store, device)
         super().__init__(network, store, device)
         self._key = hash(state)
+        self._experts = experts.stand_ins(owner)
+        self._most_with_experts = experts.most_tokens(self._experts)
         self._graphs.try_again()
         store.sampling.try_again()
 
@@ -63,6 +66,8 @@ class CudaRunner(ModulesRunner):
 
     def _suits(self, feed: Feed) -> bool:
         tokens = int(feed.real.any(1).sum()) * feed.width
+        if self._experts and len(self.store.rows) * power_of_two(feed.width) > self._most_with_experts:
+            return False
         return self._refusal is None and feed.width <= _WIDEST and tokens <= _MOST_TOKENS
 
     def _span(self, feed: Feed) -> slice:
@@ -80,7 +85,7 @@ class CudaRunner(ModulesRunner):
 
         def step(table: Tensor, ids: Tensor, states: Tensor | None = None) -> tuple[Tensor, ...]:
             """On zeros, every column is padding, which leaves the store as it is."""
-            with attention_as(folding_groups()):
+            with attention_as(folding_groups()), standing_in(self._experts):
                 cache = PassCache(self.store, span, table, slots)
                 logits, tapped = self._network(wide._replace(ids=ids, states=states), cache)
             return logits, *tapped.values()
@@ -107,8 +112,8 @@ def why_not_captured(*parts: Any) -> str | None:
     devices = {weight.device for weight in modules.parameters()}
     if len(devices) > 1 or torch.device("meta") in devices:  # as offloaded ones say
         return "its weights are not all on one GPU"
-    if compat.routes_to_experts(modules):
-        return "in a graph, experts would be gathered for each token"
+    if not experts.most_tokens(experts.stand_ins(modules)):
+        return "in a graph on this card, its large experts would be copied for each token"
     return None
 
 

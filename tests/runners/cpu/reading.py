@@ -37,12 +37,12 @@ class Batch:
         return self.reader.run(Excerpt.of(self.texts, [self.length] * len(ids), ids.device), logits, taps, states)
 
 
-def cpu_runner(model, rows):
+def cpu_runner(model, rows, back_end=on_cpu):
     """With so many empty rows."""
     store = KVStore([size for _, size in compat.attention_layers(model.config)], rows)
     for _ in range(rows):
         store.add()
-    return on_cpu(model, store)
+    return back_end(model, store)
 
 
 @torch.no_grad()

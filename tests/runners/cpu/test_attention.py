@@ -14,9 +14,9 @@ from ...oracle import SAMPLED, assert_same
 
 OTHER_FAMILIES = {
     "gpt2": {},
-    "olmo2": {},
+    "stablelm": {},
     "gemma3_text": dict(head_dim=48, sliding_window=5, layer_types=["sliding_attention", "full_attention"]),
-    "phi3": {},
+    "phi": {},
 }
 
 

@@ -63,7 +63,9 @@ def gap(draft, runner="cpu"):
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_the_copy_agrees_with_the_modules(name):
-    assert 1e-3 < gap(llama(name)) < 0.05
+    # Gemma 4's scores have no scale, and a rounded input may pick another expert.
+    is_touchy = "gemma4" in name or compat.routes_to_experts(llama(name))
+    assert 1e-3 < gap(llama(name)) < (0.2 if is_touchy else 0.05)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)

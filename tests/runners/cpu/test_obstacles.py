@@ -103,23 +103,22 @@ def transpose_storage(layer):
     layer.mlp.up_proj.weight.data = layer.mlp.up_proj.weight.T.contiguous().T
 
 
-def eager():
-    model = llama()
-    model.set_attn_implementation("eager")
-    return model
+def with_dora():
+    return families.adapted(llama(), families.lora(use_dora=True))
 
 
 OBSTACLES = {
     "too small to gain": toys.causal_lm,
-    "do not know the layers of olmo2": lambda: toys.causal_lm("olmo2", **SIZES),
+    "do not know the layers of stablelm": lambda: toys.causal_lm("stablelm", **SIZES),
     "a forward or layer types of its own": own_forward,
-    "has been replaced": lambda: changed(lambda layer: setattr(layer.mlp, "act_fn", torch.nn.Tanh())),
-    "no kernel for torch.float64": lambda: llama().double(),
-    "a head size that is a multiple of 32": lambda: llama(head_dim=48),
-    "other sizes of 64": lambda: llama(intermediate_size=300),
-    "its layers have adapters": lambda: families.adapted(llama()),
-    "not all contiguous": lambda: changed(transpose_storage),
-    "not set to sdpa": eager,
+    "has been replaced": lambda: changed(lambda layer: setattr(layer, "input_layernorm", torch.nn.LayerNorm(256))),
+    "only SiLU and GELU": lambda: changed(lambda layer: setattr(layer.mlp, "act_fn", torch.nn.Tanh())),
+    "another dtype than torch.float64": lambda: llama().double(),
+    "a head size that is a multiple of 32": lambda: llama("phi3", head_dim=80, partial_rotary_factor=0.4),
+    "32 numbers that RoPE turns": lambda: llama("phi3", partial_rotary_factor=0.25),
+    "a multiple of 64 numbers": lambda: llama(intermediate_size=300),
+    "replaced, adapted or quantised": with_dora,
+    "weights that are contiguous": lambda: changed(transpose_storage),
 }
 
 
@@ -131,7 +130,7 @@ def test_an_obstacle_in_the_model_is_named(reason, fused_passes):
 
 def test_adapters_static_caches_and_odd_sizes_still_get_the_products(fused_passes, products):
     static = dict(cache_implementation="static", config=dict(draft_length=0))
-    for model, extra in [(families.adapted(llama()), {}), (llama(), static), (llama(intermediate_size=300), {})]:
+    for model, extra in [(with_dora(), {}), (llama(), static), (llama(intermediate_size=300), {})]:
         products.clear()
         assert "not cpu" in runner_of(model, **extra) and products
     assert not fused_passes

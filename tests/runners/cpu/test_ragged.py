@@ -36,10 +36,10 @@ def on_stock(model, text, taps=NO_TAPS):
 
 
 class Texts:
-    """Random ones on a cpu runner. Rows are named by their numbers."""
+    """Random ones on a cpu runner, or another. Rows are named by their numbers."""
 
-    def __init__(self, model, rows):
-        self.model, self.runner, self.random = model, cpu_runner(model, rows), random.Random(0)
+    def __init__(self, model, rows, *back_end):
+        self.model, self.runner, self.random = model, cpu_runner(model, rows, *back_end), random.Random(0)
         self.store, self.rows = self.runner.store, list(self.runner.store.rows)
         self.texts = [[] for _ in range(rows)]
 

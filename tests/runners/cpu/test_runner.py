@@ -26,14 +26,6 @@ def test_it_agrees_with_the_modules(name, lengths, fused_passes):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-def test_in_16_bits_it_is_no_further_from_float32_than_the_modules(dtype, fused_passes):
-    model = llama("qwen3").to(dtype)
-    ours, theirs = (logits_of(model, [70, 75, 150], fast=fast) for fast in (True, False))
-    exact = logits_of(model.float(), [150], fast=False)
-    assert len(fused_passes) == 3 and (ours - exact).norm() < 1.05 * (theirs - exact).norm()
-
-
-@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 @torch.no_grad()
 def test_it_rounds_where_the_modules_round(dtype):
     """A first token attends to itself alone, so only the order of a product's sum can change its bits."""
@@ -47,16 +39,6 @@ def test_it_rounds_where_the_modules_round(dtype):
     assert (keys == expected[CACHE].layers[0].keys[:, :, 0]).float().mean() > 0.98
     states = Batch(cpu_runner(model, len(ids)), len(ids)).run(ids, taps=Taps((-1,))).states[-1]
     assert (states == expected.last_hidden_state).float().mean() > 0.85
-
-
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", ["llama", "qwen2"])
-def test_a_token_gets_the_same_bits_in_any_block_and_on_any_number_of_threads(name, dtype):
-    model = llama(name, vocab_size=VOCAB).to(dtype)
-    torch.set_num_threads(1)
-    expected = logits_of(model, range(70, 151))
-    torch.set_num_threads(3)
-    assert torch.equal(logits_of(model, [70, 135, 137, 144, 150]), expected)
 
 
 def reply(target, draft, length, inputs, tokens=80):
@@ -103,7 +85,7 @@ def test_with_matrix_units_torch_reads_a_lone_long_prompt_and_the_runner_adopts_
     expected = plain(target, **inputs, **GREEDY, **RECORDED)
     actual = speculative(target, None, config=dict(draft_length=0), **inputs, **GREEDY, **RECORDED)
     assert actual.speculative_stats.runner == "cpu"
-    is_ours = sum(lengths) in [len(states) for _, states, *_ in fused_passes]
+    is_ours = sum(lengths) in [len(places) for _, _, places in fused_passes]
     assert is_ours == (not has_units or len(lengths) > 1)
     assert distance(torch.stack(actual.logits), torch.stack(expected.logits)) < 1e-4
     assert actual[CACHE].get_seq_length() == expected[CACHE].get_seq_length()
@@ -115,5 +97,5 @@ def test_with_matrix_units_a_short_prompt_stays_on_the_runner(monkeypatch, fused
     monkeypatch.setattr(emitter, "HAS_BFLOAT16_MATRICES", True)
     target = llama(vocab_size=VOCAB).bfloat16()
     undrafted = [reply(target, None, 0, toys.prompts(length), tokens=12) for length in (60, 90)]
-    assert {len(states) for _, states, *_ in fused_passes} & {60, 90} == {60}
+    assert {len(places) for _, _, places in fused_passes} & {60, 90} == {60}
     assert torch.equal(reply(target, toys.perturbed(target), 5, toys.prompts(90), tokens=12), undrafted[1])

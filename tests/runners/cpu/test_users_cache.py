@@ -11,7 +11,7 @@ from ...oracle import CACHE, plain, speculative
 
 @pytest.mark.parametrize("runner", ["cpu", "modules"])
 def test_the_user_gets_an_ordinary_cache_and_keeps_what_they_held(runner):
-    target, cache = llama() if runner == "cpu" else toys.causal_lm("olmo2", **SIZES), tf.DynamicCache()
+    target, cache = llama() if runner == "cpu" else toys.causal_lm("stablelm", **SIZES), tf.DynamicCache()
     draft = toys.perturbed(target, 0.02)
     ids = speculative(target, draft, **toys.prompts(), **{CACHE: cache})
     assert hf_specsample.last_stats(target).runner.startswith(runner)

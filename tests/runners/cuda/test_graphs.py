@@ -13,14 +13,15 @@ import transformers as tf
 import hf_specsample
 from hf_specsample.memory import memory_of
 from hf_specsample.runners import store
-from hf_specsample.runners.cuda import capture, graphs, pool
+from hf_specsample.runners.cuda import capture, experts, graphs, pool
 
 from ... import families, toys
 from ...clocks import priced
-from ...oracle import CACHE, COUPLED, GREEDY, SAMPLED, assert_same, plain, runner_of, speculative
+from ...oracle import CACHE, COUPLED, GREEDY, SAMPLED, assert_same, plain, rewinds_every_cache, runner_of, speculative
 
 CALL = dict(seeds=[0], **toys.prompts(), **SAMPLED)
 WINDOWS = dict(sliding_window=5, head_dim=8, layer_types=["sliding_attention", "full_attention"])
+EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
 
 
 def course(target, draft, config=COUPLED, **kwargs):
@@ -54,6 +55,11 @@ def small_buffers(monkeypatch):
         ("gemma3_text", WINDOWS, "coupled", SAMPLED),
         ("qwen3", dict(head_dim=8), "coupled", SAMPLED),
         ("gpt2", {}, "coupled", SAMPLED),
+        ("qwen3_moe", EXPERTS, "coupled", SAMPLED),
+        pytest.param("qwen3_5_text", families.DECODERS["qwen3_5_text"], "coupled", SAMPLED, marks=rewinds_every_cache),
+        pytest.param(
+            "qwen3_next", families.DECODERS["qwen3_5_text"] | EXPERTS, "block", SAMPLED, marks=rewinds_every_cache
+        ),
     ],
 )
 def test_every_round_goes_as_it_does_eagerly(tapes, monkeypatch, kind, settings, rule, call):
@@ -298,3 +304,14 @@ def test_a_card_that_is_too_full_runs_eagerly_until_it_has_room(tapes, survived,
         patch.setattr(*(capture, "record", record) if lacking == "graphs" else (store, "_empty_layer", allocate))
         assert assert_same(target, draft, **CALL | toys.prompts(*lengths)).runner.startswith("modules; not cuda")
     assert_graphed(target, draft, **toys.prompts(*lengths))
+
+
+def test_experts_are_graphed_only_while_copying_them_for_each_token_pays(tapes, monkeypatch):
+    target, draft = toys.pair("qwen3_moe", **EXPERTS)
+    a_token = 2 * 3 * 16 * 32 * 4  # bytes
+    monkeypatch.setattr(experts, "_MOST_GATHERED_BYTES", a_token)
+    assert_graphed(target, draft)
+    widths = [shapes[-1][0][1] for own in stores_of(target)[0]._graphs.values() for _, *shapes in own._graphs]
+    assert set(widths) <= {1} and any(tape.replays for tape in tapes)
+    monkeypatch.setattr(experts, "_MOST_GATHERED_BYTES", a_token - 1)
+    assert "not cuda: in a graph on this card, its large experts" in assert_same(target, draft, **CALL).runner

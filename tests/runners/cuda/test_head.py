@@ -39,7 +39,6 @@ def test_its_distributions_are_the_eager_heads_over_two_turns_and_a_growing_stor
         return torch.cat(drawn)
 
     graphed = distributions()
-    if pair.head:  # these prediction layers have experts
-        assert len(runners) >= 4 and {runner.name for runner in runners} == {"cuda"}
+    assert len(runners) >= 4 and {runner.name for runner in runners} == {"cuda"}
     monkeypatch.setenv(capture.SWITCH, "0")
     torch.testing.assert_close(graphed, distributions(), atol=1e-4, rtol=1e-3)
