@@ -24,6 +24,11 @@ def is_on_card(model: tf.PreTrainedModel) -> bool:
     return capture.is_for(compat.input_device(model).type)
 
 
+def layers_of(model: tf.PreTrainedModel) -> list[Projection]:
+    """Those that its copy holds."""
+    return projections_of(model, on_card=is_on_card(model))
+
+
 def size_of(layers: Sequence[Projection], *, on_card: bool = False) -> int:
     """The bytes of a copy that `in_model` allows."""
     if on_card:
@@ -83,7 +88,7 @@ def why_not(call: Prepared, config: SpeculativeConfig) -> str | None:
         return f"{NAME} needs the CPU kernels, and fast_kernels is False"
     if not call.kwargs.get("use_cache", True):
         return f"{NAME} drafts on the target's KV cache, and use_cache is False"
-    model, layers = call.model, projections_of(call.model, on_card=on_card)
+    model, layers = call.model, layers_of(call.model)
     reason = in_cache(compat.cache_in(call.kwargs)) or in_model(model, layers, on_card=on_card)
     return reason or in_placement(model, layers)
 

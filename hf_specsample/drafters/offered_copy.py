@@ -12,7 +12,6 @@ from ..memory import memory_of
 from ..runners import compat
 from ..runners.base import Prepared
 from ..runners.caches import bytes_for
-from ..runners.cpu.projections import projections_of
 from ..runners.devices import free_bytes
 from ..runners.reader import Reader
 from ..runners.texts import Text
@@ -70,7 +69,7 @@ class OfferedCopy(SelfDrafter):
         memory = self._memory
         if (copy := memory.copies.get(4)) is None:
             return float(not memory.card_copy)
-        marks = [projection.mark() for projection in projections_of(self._model)]
+        marks = [projection.mark() for projection in copy_obstacles.layers_of(self._model)]
         if marks != memory.latest_marks:
             memory.latest_marks, memory.written_without_copy = marks, 0.0
         return 1 - sum(old == new for old, new in zip(copy.marks, marks, strict=False)) / len(marks)
@@ -96,7 +95,7 @@ def make_now(model: Any) -> None:
     """If it can be offered at all, and the target is large enough to be held back by memory."""
     if sum(weight.numel() for weight in model.parameters()) < SMALLEST:
         return
-    layers, on_card = projections_of(model), copy_obstacles.is_on_card(model)
+    layers, on_card = copy_obstacles.layers_of(model), copy_obstacles.is_on_card(model)
     reason = copy_obstacles.in_model(model, layers, on_card=on_card) or copy_obstacles.in_placement(model, layers)
     if not (reason or _why_no_room(model)):
         made_copy(model)
@@ -118,7 +117,7 @@ def _why_no_room(model: Any) -> str | None:
         return None
     if memory.has_room_for_copy is False:
         return f"{NAME} has no room in max_memory"
-    size = copy_obstacles.size_of(projections_of(model), on_card=copy_obstacles.is_on_card(model))
+    size = copy_obstacles.size_of(copy_obstacles.layers_of(model), on_card=copy_obstacles.is_on_card(model))
     if size > spare_bytes(compat.input_device(model)):
         return f"{NAME} needs {size / 1e6:,.0f} MB, which is more than half of the memory that is free"
     return None

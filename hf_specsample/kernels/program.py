@@ -104,7 +104,8 @@ class Program:
         matrices, widths = [linear.matrix for linear in linears], [linear.matrix.width for linear in linears]
         _need(all(linear.depth == source.size for linear in linears), "matrices that fit together")
         result = self.buffer(name, sum(widths))
-        if min(widths) >= STRIP and not any(width % LANES for width in widths[:-1]):
+        _need(not any(width % LANES for width in widths[:-1]), f"matrices that give a multiple of {LANES} numbers")
+        if min(widths) >= STRIP:
             self._product(steps.MULTIPLY, source, result, matrices, width=result.stride)
         else:
             _need(len(linears) == 1 and matrices[0].bias is None, f"at least {STRIP} lines in a matrix")

@@ -60,7 +60,9 @@ class Describer:
         mixer = self._attention(parts["self_attn"], index) if is_attention else self._delta(parts["linear_attn"], index)
         branches = [Branch(body, before_mlp) for body in self._feed_forward(parts["mlp"])]
         if "experts" in parts:  # Gemma 4's, beside its MLP
-            norms = [self._norm(parts[f"{side}_feedforward_layernorm_2"]) for side in ("pre", "post")]
+            norms = [
+                self._norm(parts[name]) for name in ("pre_feedforward_layernorm_2", "post_feedforward_layernorm_2")
+            ]
             dense = branches[0]._replace(after=self._norm(parts["post_feedforward_layernorm_1"]))
             branches = [dense, Branch(self._gemma_experts(parts["experts"], parts["router"]), *norms)]
         scale = vars(layer).get("residual_multiplier", 1)

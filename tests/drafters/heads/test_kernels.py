@@ -64,15 +64,15 @@ def test_the_int8_copy_guesses_as_the_head_does_and_the_target_stays_fused(monke
     assert head() is None and codes() is None
 
 
-@pytest.mark.parametrize("share", [1.0, 0.5])
-def test_only_a_head_that_rotates_all_of_its_keys_gets_an_int8_copy(share):
+@pytest.mark.parametrize("share", [0.5, 0.25])
+def test_only_a_head_that_rotates_whole_vectors_of_its_keys_gets_an_int8_copy(share):
     pair, inputs = (
         toys.Pair(toys.llama(**SIZES), toys.eagle3(layer=SIZES | dict(partial_rotary_factor=share))),
         prompts(70),
     )
     text = plain(pair.target, **inputs, max_new_tokens=5)
     assert_near(*(guesses(pair, inputs, text, fast) for fast in (True, False)))
-    assert (8 in memory_of(pair.head).copies) == (share == 1)
+    assert (8 in memory_of(pair.head).copies) == (share == 0.5)
 
 
 @pytest.mark.parametrize("kind", ["mtp", "gemma4", "dflash"])

@@ -63,9 +63,10 @@ def gap(draft, runner="cpu"):
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_the_copy_agrees_with_the_modules(name):
-    # Gemma 4's scores have no scale, and a rounded input may pick another expert.
-    is_touchy = "gemma4" in name or compat.routes_to_experts(llama(name))
-    assert 1e-3 < gap(llama(name)) < (0.2 if is_touchy else 0.05)
+    # With all experts chosen, rounding cannot pick another. Gemma 4's scores have no scale, which shows it more.
+    own = VARIANTS[name][1]
+    chosen = dict.fromkeys(own.keys() & {"num_experts_per_tok", "top_k_experts"}, own.get("num_experts"))
+    assert 1e-3 < gap(llama(name, **chosen)) < (0.15 if "gemma4" in name else 0.05)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)

@@ -116,7 +116,7 @@ OBSTACLES = {
     "another dtype than torch.float64": lambda: llama().double(),
     "a head size that is a multiple of 32": lambda: llama("phi3", head_dim=80, partial_rotary_factor=0.4),
     "32 numbers that RoPE turns": lambda: llama("phi3", partial_rotary_factor=0.25),
-    "a multiple of 64 numbers": lambda: llama(intermediate_size=300),
+    "a multiple of 64 numbers": lambda: llama(intermediate_size=288),
     "replaced, adapted or quantised": with_dora,
     "weights that are contiguous": lambda: changed(transpose_storage),
 }
