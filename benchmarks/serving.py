@@ -40,6 +40,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", nargs="?", choices=("time", "memory"), default="time")
     parser.add_argument("--requests", type=values.positive_int, default=1000, help="for memory")
+    parser.add_argument("--no-prefix-cache", action="store_true", help="for memory, which grows until that is full")
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--max-new-tokens", type=values.positive_int, default=64)
@@ -48,7 +49,7 @@ def main() -> None:
     if args.measure == "time":
         _time(args)
     else:
-        _memory(args.requests)
+        _memory(args.requests, ["--no-prefix-cache"] * args.no_prefix_cache)
 
 
 def _time(args: argparse.Namespace) -> None:
@@ -81,14 +82,14 @@ def _time(args: argparse.Namespace) -> None:
     print(aligned([*rows, ["mean", "", "", f"{geometric_mean(ratios):.2f}", ""]]))
 
 
-def _memory(requests: int) -> None:
-    """Eight clients send each of the `KINDS` in turn, with prompts that differ. The prefix cache fills in the first."""
+def _memory(requests: int, flags: list[str]) -> None:
+    """Eight clients send each of the `KINDS` in turn, with prompts that differ."""
     with tempfile.TemporaryDirectory() as folder:
         names = [f"{folder}/target", f"{folder}/draft"]
         for name, model in zip(names, toys.pair(**toys.WIDE, head_dim=64), strict=True):
             model.save_pretrained(name)
             toys.tokenizer(chat=True).save_pretrained(name)
-        with _server(*names) as (client, process), ThreadPoolExecutor(8) as clients:
+        with _server(*names, *flags) as (client, process), ThreadPoolExecutor(8) as clients:
 
             def ask(number: int) -> None:
                 messages = [dict(role="user", content=f"Request {number}. " * (1 + number % 9))]

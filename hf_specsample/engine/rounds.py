@@ -59,10 +59,10 @@ class Rounds:
         while self.replies:
             yield from self.round()
 
-    def read(self, budget: int | None = None) -> Iterator[Column]:
+    def read(self, budget: int | None = None, among: Sequence[Reply] = ()) -> Iterator[Column]:
         """One pass over prompts, of about `budget` tokens at most. The first token of each waits for nothing else."""
         self._planner.begin()
-        texts, ends = self._target.next_prompts(self.unread, budget, waits=not self._is_in_step)
+        texts, ends = self._target.next_prompts(among or self.unread, budget, waits=not self._is_in_step)
         read = dict(zip(texts, ends, strict=True))
         self.unread = [text for text in self.unread if read.get(text, -1) < text.prompt]
         draft = self._empty_draft(texts, np.array(ends, np.int64), 0)

@@ -28,6 +28,7 @@ from .sampler import Sampler
 from .target import Target
 
 _PIECE = {True: 1024, False: 2048}  # tokens of prompts between two rounds, on a CPU and elsewhere
+_AWAITED_PIECES = 4  # in one of those, while clients wait for their next tokens
 _RECENT_PROMPTS = 4  # that are kept after their replies, unless the prefix cache is on
 
 
@@ -96,14 +97,19 @@ class Scheduler:
         self._rounds.add(rows)
         return rows
 
-    def step(self) -> list[Rows]:
-        """A piece of the unread prompts, then a round. Returns those that have ended, each with its `error` or none."""
-        rounds = self._rounds
+    def step(self, *, is_awaited: bool = False) -> list[Rows]:
+        """A piece of the unread prompts, then a round. Returns those that have ended, each with its `error` or none.
+
+        `is_awaited` says that each row has a client of its own, whom a long prompt must not hold up.
+        """
+        rounds, piece = self._rounds, _PIECE[self._device.type == "cpu"]
         rounds.let_go()
         if rounds.unread:
+            short = [reply for reply in rounds.unread if is_awaited and reply.prompt <= piece]
+            piece //= _AWAITED_PIECES if is_awaited and len(rounds.replies) > len(rounds.unread) else 1
             self._request.stats.rounds += 1
             with reading():
-                self._put(rounds.read(_PIECE[self._device.type == "cpu"]))
+                self._put(rounds.read(piece, short))
         if len(rounds.replies) > len(rounds.unread):
             self._put(rounds.round())
         ended = [rows for rows in self._outputs if rows.done]

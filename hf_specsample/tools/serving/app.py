@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import prometheus_client as prometheus
@@ -24,6 +25,7 @@ from .routes.transcriptions import TranscriptionAnswer
 from .served import Served
 from .worker import Worker
 
+_PREPARING = 32  # requests at a time, as some may be waiting for a download
 _EVENTS = "text/event-stream"
 _ANSWERS: dict[str, Callable[[Served, bytes], Answer]] = {
     "/v1/chat/completions": ChatAnswer,
@@ -46,16 +48,20 @@ def make_app(served: Served, worker: Worker, access: Access) -> ASGIApp:
         for name in served.names
     }
 
+    threads = ThreadPoolExecutor(_PREPARING)
+
+    async def answer(kind: Callable[[Served, Any], Answer], given: Any) -> Response:
+        return await _respond(worker, await asyncio.wrap_future(threads.submit(kind, served, given)))
+
     async def write(request: Request) -> Response:
-        answer = await asyncio.to_thread(_ANSWERS[request.scope["path"]], served, await request.body())
-        return await _respond(worker, answer)
+        return await answer(_ANSWERS[request.scope["path"]], await request.body())
 
     for path in _ANSWERS:
         app.post(path)(write)
 
     @app.post("/v1/audio/transcriptions")
     async def transcribe(request: Request) -> Response:
-        return await _respond(worker, await asyncio.to_thread(TranscriptionAnswer, served, await _form_of(request)))
+        return await answer(TranscriptionAnswer, await _form_of(request))
 
     @app.get("/v1/models")
     async def list_models() -> Json:

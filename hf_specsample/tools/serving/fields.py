@@ -11,6 +11,7 @@ from ...config import options_in
 from .errors import ApiError
 
 MOST_CHOICES = 128
+MESSAGES = Field(min_length=1, max_length=10_000, fail_fast=True)  # more would hold other requests up
 _OPTIONS = ("draft_length", "verification", "lookup", "fast_kernels", "seed")  # that a request may set
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]

@@ -17,16 +17,13 @@ class Server:
 
     def run(self) -> None:
         """The model stays on this thread, which loaded it: OpenMP slows down once a second thread has a team too."""
-        web = threading.Thread(target=self._serve, name="routes", daemon=True)
         is_main = threading.current_thread() is threading.main_thread()
         previous = signal.signal(signal.SIGTERM, lambda *_: self.drain()) if is_main else None
-        web.start()
+        threading.Thread(target=self._serve, name="routes", daemon=True).start()  # Ctrl-C does not wait for it
         log.info("Ready.")
         try:
             self._worker.run()
         finally:
-            self._web.should_exit = self._web.force_exit = True
-            web.join()
             if is_main:
                 signal.signal(signal.SIGTERM, previous)
 

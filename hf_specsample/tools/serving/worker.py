@@ -8,10 +8,12 @@ import queue
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
+import transformers as tf
 
+from ... import notices
 from ...config import options_in
 from ...engine.drafting import make_copy_now
 from ...engine.rows import Rows
@@ -45,7 +47,7 @@ class Worker:
     def __init__(self, model: Any, drafting: dict[str, Any], most_rows: int | None = None) -> None:
         """`drafting` holds the arguments of `generate` that choose the draft and the options."""
         self.metrics = Metrics(running=lambda: len(self._running), waiting=lambda: len(self._waiting))
-        self._model, self._base, self._most_rows = model, compat.base_model(model), most_rows
+        self._model, self._base = model, compat.base_model(model)
         self._device = compat.input_device(self._base)
         self._options = options_in(drafting["speculative_config"])
         self._options.setdefault("prefix_cache", True)
@@ -107,14 +109,15 @@ class Worker:
     def run(self) -> None:
         """Until `stop`."""
         while self._receive():
-            if self._waiting and not self._may_share(self._waiting[0]):
+            if self._next_runs_alone:
                 self._run_alone(self._waiting.popleft())
             with working(self._request):
-                while self._share_a_step() and self._receive() and all(map(self._may_share, self._first_waiting())):
+                while self._share_a_step() and self._receive() and not self._next_runs_alone:
                     pass
 
-    def _first_waiting(self) -> list[Task]:
-        return [self._waiting[0]] if self._waiting else []
+    @property
+    def _next_runs_alone(self) -> bool:
+        return bool(self._waiting) and not self._may_share(self._waiting[0])
 
     def _receive(self) -> bool:
         """Waits if there is nothing to do. False once it has been stopped."""
@@ -130,7 +133,7 @@ class Worker:
     def _is_busy(self) -> bool:
         return bool(self._waiting or (self._scheduler and self._scheduler.rows))
 
-    def _may_share(self, task: Task) -> bool:
+    def _may_share(self, task: Task) -> TypeGuard[Reply]:
         if not (self._shares and isinstance(task, Reply)):
             return False
         return not (task.prompt.media or task.options) and task.max_length <= self._longest
@@ -144,21 +147,18 @@ class Worker:
             self._end(task)
 
     def _generate(self, inputs: dict[str, Any], options: dict[str, Any], **settings: Any) -> Any:
-        def placed(value: Any) -> Any:
-            is_float = torch.is_tensor(value) and value.is_floating_point()
-            return value.to(self._device, self._base.dtype if is_float else None) if torch.is_tensor(value) else value
-
+        placed = tf.BatchFeature(inputs).to(device=self._device, dtype=self._base.dtype)
         settings |= self._drafting | dict(speculative_config=self._options | options)
-        return self._model.generate(**{name: placed(value) for name, value in inputs.items()}, **settings)
+        return self._model.generate(**placed, **settings)
 
     def _share_a_step(self) -> bool:
         """Whether there is more to do."""
-        while self._waiting and self._may_share(self._waiting[0]) and self._admit(self._waiting[0]):  # type: ignore[arg-type]
+        while self._waiting and self._may_share(task := self._waiting[0]) and self._admit(task):
             self._waiting.popleft()
         if (scheduler := self._scheduler) is None or not scheduler.rows:
             return False
         try:
-            scheduler.step()
+            scheduler.step(is_awaited=True)
         except Exception as error:  # in a pass, which is no one row's fault; the store is not to be trusted
             self._scheduler = None
             for rows in self._running:
@@ -211,8 +211,13 @@ class Worker:
         return with_job(self._model.generate, self._base, ids, seed, then, **self._cleared | settings)
 
     def _end(self, task: Task, error: Exception | None = None) -> None:
-        if error is None:
-            task.finish()
+        try:
+            if error is None:
+                task.finish()
+        except Exception as late:
+            error = late
+        if error is not None:
+            notices.log.info("a request failed", exc_info=error)
         ending = "; the client hung up" if task.is_cancelled else "" if error is None else f"; it failed: {error!r}"
         log.info("%s", one_line(f"Reply in {time.perf_counter() - task.began:.2f} s: {task}{ending}"))
         if isinstance(task, Reply):

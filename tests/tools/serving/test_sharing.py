@@ -60,7 +60,7 @@ def test_a_client_that_hangs_up_stops_its_generation(server, stream, path):
     assert server.metric("completion_tokens_total") - before < 10_000
 
 
-def test_a_reply_that_fails_costs_the_others_nothing(server, monkeypatch):
+def test_a_reply_that_fails_costs_the_others_nothing(server, monkeypatch, survived):
     monkeypatch.setattr(Penalties, "__call__", lambda *_: 1 / 0)
     with server.ask(max_tokens=300, stream=True) as other:
         with pytest.raises(openai.InternalServerError):
@@ -73,11 +73,27 @@ def test_a_reply_that_fails_costs_the_others_nothing(server, monkeypatch):
         assert last.type == "response.failed" and text_of(other) == plain(max_new_tokens=300)
 
 
-def test_the_server_outlives_a_pass_that_fails(server, monkeypatch):
+def test_the_server_outlives_a_pass_that_fails(server, monkeypatch, survived):
     with monkeypatch.context() as patch, pytest.raises(openai.InternalServerError):
         patch.setattr(Target, "score", lambda *_: 1 / 0)
         server.ask()
     assert text_of(server.ask()) == plain()
+
+
+def test_a_short_request_does_not_wait_for_a_long_prompt(server, monkeypatch):
+    read, prompts = Target.read, []
+
+    def noted(target, excerpt):
+        wait_for(lambda: prompts or not server.worker._inbox.empty())  # the short one comes during the first piece
+        prompts.extend(text.prompt for text in excerpt.texts)
+        return read(target, excerpt)
+
+    monkeypatch.setattr(Target, "read", noted)
+    with server.ask("A long one. " * 300, max_tokens=1, stream=True) as long:
+        wait_for(lambda: server.metric("replies_running"))
+        assert text_of(server.ask()) == plain()
+        assert text_of(long) == plain("A long one. " * 300, max_new_tokens=1)
+    assert prompts[0] == prompts[2] == prompts[-1] > prompts[1]
 
 
 def test_a_reply_goes_on_to_the_end_of_the_context(folder):

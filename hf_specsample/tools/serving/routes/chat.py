@@ -51,7 +51,7 @@ class Prediction(fields.Fields):
 
 
 class ChatRequest(fields.TextRequest):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[list[Message], fields.MESSAGES]
     max_completion_tokens: fields.Positive | None = None
     max_tokens: fields.Positive | None = None
     n: fields.Choices = 1

@@ -45,7 +45,7 @@ class CompletionAnswer(Choices):
         texts = [one if isinstance(one, str) else served.tokenizer.decode(one) for one in given for _ in plan.seeds()]
         self._has_logprobs = request.logprobs is not None
         self._deltas = [[Delta(CONTENT, text)] if request.echo else [] for text in texts]
-        self._starts = [0 if request.echo else len(text) for text in texts]  # offsets count from the prompt's start
+        self._starts = list(map(len, texts))  # offsets count from the prompt's start
         self._offsets = list(self._starts)
 
     def opening(self) -> Iterator[Json]:

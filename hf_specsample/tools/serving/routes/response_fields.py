@@ -85,7 +85,7 @@ class Reasoning(fields.Fields):
 
 
 class ResponseRequest(fields.TextRequest):
-    input: str | Annotated[list[Item], Field(min_length=1)]
+    input: str | Annotated[list[Item], fields.MESSAGES]
     instructions: str | None = None
     max_output_tokens: fields.Positive | None = None
     tools: list[Tool] = []
