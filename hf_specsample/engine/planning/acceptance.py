@@ -12,7 +12,7 @@ _HIGHEST_RATE = 0.995
 # How many tokens each prior is worth.
 _OVERALL_PRIOR_WEIGHT = 2.0
 _BIN_PRIOR_WEIGHT = 8.0
-_RECENT_PRIOR_WEIGHT = 4.0
+_RECENT_PRIOR_WEIGHT = 10.0
 
 # What is left of the counts after each token.
 _BIN_MEMORY = 0.995
@@ -21,29 +21,30 @@ _MOST_AGEING = 8  # tokens a round, or a large batch would forget everything at 
 
 
 class Acceptance:
-    """Rates by bin of confidence, learnt slowly, times one factor that follows the text at hand quickly."""
+    """Rates by bin of confidence, learnt slowly, with one factor on their odds that follows the text at hand quickly."""
 
     def __init__(self) -> None:
         self._tried = np.zeros(len(_PRIOR))
         self._kept = np.zeros(len(_PRIOR))
-        self._recent_kept = 0.0
-        self._recent_expected = 0.0
+        self._recent = np.zeros(3)  # the tokens that were tried, that were kept, and that were expected to be
+        self._rates = self._slow_rates()
 
     def chances(self, confidence: np.ndarray) -> np.ndarray:
-        return np.where(confidence > 0, self._rates()[_EDGES.searchsorted(confidence)], 0.0)
+        return np.where(confidence > 0, self._rates[_EDGES.searchsorted(confidence)], 0.0)
 
     def typical(self) -> float:
         """The chance of a token that has yet to be drafted."""
-        return float(np.average(self._rates(), weights=self._tried + _CENTRES**2))
+        weights = self._tried + _CENTRES**2
+        return float(self._rates @ weights / weights.sum())
 
     def observe(self, confidence: np.ndarray, kept: np.ndarray) -> None:
         """Tokens whose predecessors were all accepted, and whether each was too."""
         bins = _EDGES.searchsorted(confidence)
         age = min(len(bins), _MOST_AGEING)
-        self._recent_expected = _RECENT_MEMORY**age * self._recent_expected + self._slow_rates()[bins].sum()
-        self._recent_kept = _RECENT_MEMORY**age * self._recent_kept + kept.sum()
+        self._recent = _RECENT_MEMORY**age * self._recent + [len(bins), kept.sum(), self._slow_rates()[bins].sum()]
         self._tried = _BIN_MEMORY**age * self._tried + np.bincount(bins, minlength=len(_PRIOR))
         self._kept = _BIN_MEMORY**age * self._kept + np.bincount(bins, kept, minlength=len(_PRIOR))
+        self._rates = self._tilted(self._slow_rates())
 
     def _slow_rates(self) -> np.ndarray:
         # A draft that fails in the bins seen so far is expected to fail in the others.
@@ -51,6 +52,8 @@ class Acceptance:
         prior = np.minimum(_PRIOR * overall, _HIGHEST_PRIOR)
         return (self._kept + _BIN_PRIOR_WEIGHT * prior) / (self._tried + _BIN_PRIOR_WEIGHT)
 
-    def _rates(self) -> np.ndarray:
-        factor = (self._recent_kept + _RECENT_PRIOR_WEIGHT) / (self._recent_expected + _RECENT_PRIOR_WEIGHT)
-        return np.minimum(self._slow_rates() * factor, _HIGHEST_RATE)
+    def _tilted(self, rates: np.ndarray) -> np.ndarray:
+        """A factor on the rates themselves would let a few doubtful misses cut short a run of sure tokens."""
+        hits = self._recent[1:] + _RECENT_PRIOR_WEIGHT
+        real, expected = hits / (self._recent[0] - self._recent[1:] + _RECENT_PRIOR_WEIGHT)
+        return np.minimum(real * rates / (real * rates + expected * (1 - rates)), _HIGHEST_RATE)
