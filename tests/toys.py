@@ -1,7 +1,9 @@
 """Small random models and inputs for the tests. Nothing here downloads or touches the global random state."""
 
+import contextlib
 import copy
 import string
+from types import SimpleNamespace
 
 import torch
 import transformers as tf
@@ -45,6 +47,11 @@ def perturbed(model, noise=0.04):
         if weight.ndim >= 2 and weight.numel() > 1:
             weight.data += torch.randn(weight.shape, generator=generator) * (noise * weight.data.float().std())
     return draft
+
+
+def as_copy(model):
+    """In place of a 4-bit copy, which agrees with a toy far less often than with a trained model."""
+    return SimpleNamespace(view=model, with_tables=contextlib.nullcontext)
 
 
 def pair(kind="llama", noise=0.04, **settings):

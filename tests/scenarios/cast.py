@@ -3,8 +3,12 @@
 import contextlib
 import copy
 import functools
+import random
 
 import torch
+
+from hf_specsample.drafters.own_copy import made_copy
+from hf_specsample.runners import compat
 
 from .. import families, toys
 from ..drafters.heads import toys as heads
@@ -53,13 +57,15 @@ def target_of(scenario):
     if scenario.adapters:
         target = families.adapted(target, families.lora(), name="first")
         toys.seeded(lambda: (target.add_adapter("second", families.lora(3)), target)[1])
+    if scenario.has_copy:
+        made_copy(compat.base_model(target))
     return target
 
 
 def drafting_of(scenario, target):
     """The arguments that name the draft."""
     kind = scenario.draft
-    if kind in ("none", "self"):
+    if kind in ("none", "self", "auto"):
         return {}
     if kind == "head":
         return copy.deepcopy(_with_head(scenario.family).arguments)
@@ -77,6 +83,17 @@ def drafting_of(scenario, target):
     elif kind in ("raises", "nan"):
         _break_after(draft, kind, passes=scenario.seed % 7)
     return dict(assistant_model=draft)
+
+
+def prediction_of(turn, replies, seed):
+    """The argument for rows that will have those `replies`."""
+    if turn.edits is None:
+        return {}
+    dice, predictions = random.Random(seed), [list(reply) for reply in replies]
+    for predicted in predictions * turn.edits:
+        place = dice.randint(0, len(predicted))
+        predicted[place : place + dice.randint(0, 3)] = dice.choices(range(3, 60), k=dice.randint(0, 3))
+    return dict(predicted_ids=predictions)
 
 
 def _break_after(draft, kind, passes):

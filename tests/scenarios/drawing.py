@@ -52,6 +52,7 @@ class Turn:
     repeats: bool = False  # the last row's prompt is the first row's
     retrains: bool = False  # the weights are changed in place before the call
     batch_size: int | None = None  # with one, the call is to `generate_batch`
+    edits: int | None = None  # with a number, it has `predicted_ids`: the true replies, with so many edits
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Scenario:
     cache: str  # the "own" ones are the caller's, and carry the conversation from turn to turn
     prompt: str  # how it is given
     turns: tuple[Turn, ...]
+    has_copy: bool = False  # the 4-bit copy is there from the start, so a tuned length has a cascade
 
     @property
     def reaches_kernels(self):
@@ -107,7 +109,24 @@ def draw(seed):
     takes_batches = text_only and not scenario.cache.startswith("own")
     turns = [_with_sharing(dice, turn, 0.9 if favours_sharing else 0.3) for turn in turns]
     turns = [_as_batch(dice, turn) if takes_batches and dice.chance(0.2) else turn for turn in turns]
+    turns = [replace(turn, edits=dice.maybe(0.25, [0, 1, 3])) for turn in turns]
+    if draft in ("none", "self") and dice.chance(0.5):
+        turns = [replace(turn, config=turn.config | dict(draft="auto")) for turn in turns]
+        scenario = replace(scenario, draft="auto")
+    if family in (*WIDE, "wide eagle3") and scenario.draft != "self" and dice.chance(0.5):
+        turns = [_for_a_cascade(dice, turn) for turn in turns]
+        scenario = replace(scenario, has_copy=True)
     return replace(scenario, turns=tuple(turns))
+
+
+def _for_a_cascade(dice, turn):
+    """It begins once the target and each drafter have been timed."""
+    return replace(
+        turn,
+        settings=turn.settings | dict(max_new_tokens=dice.randint(24, 40)),
+        config=turn.config | dict(draft_length="auto"),
+        prices=dict(step=0.03, copy=dice.choice([0.05, 0.2]), column=dice.choice([0.0, 0.02]), jitter=0.3),
+    )
 
 
 def _off_stock(turn):

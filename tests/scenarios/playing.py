@@ -58,7 +58,8 @@ def play(scenario, tell=print):
             except Exception:
                 return counts + Counter(["refused by plain generate"])
             if turn.speculates:
-                actual = _speculative_call(scenario, turn, target, inputs | ours | drafting, number, counts)
+                predicted = cast.prediction_of(turn, _replies(scenario, inputs, expected), number)
+                actual = _speculative_call(scenario, turn, target, inputs | ours | drafting | predicted, number, counts)
             else:
                 actual = _call(target.generate, turn, inputs | ours, number)
             _compare(actual, expected, turn)
@@ -122,6 +123,11 @@ def _returns_a_cache(scenario, call):
     return is_text and scenario.cache == "default" and isinstance(call.output, dict) and CACHE in call.output
 
 
+def _replies(scenario, inputs, call):
+    prompt = 1 if scenario.family in ENCODER_DECODERS else inputs["input_ids"].shape[1] if "input_ids" in inputs else 0
+    return call.sequences()[:, prompt:].tolist()
+
+
 def _history(inputs, ids):
     mask = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"]))
     mask = mask.repeat_interleave(len(ids) // len(mask), 0)
@@ -152,6 +158,7 @@ def _play_batch(scenario, turn, target, cache, drafting, number, counts):
             return
         expected.append(output[0, len(prompt) :].tolist())
     arguments |= dict(speculative_config=turn.config, num_return_sequences=copies, max_batch_size=turn.batch_size)
+    arguments |= cast.prediction_of(turn, expected, number)
     with _judging_errors(scenario, turn, number):
         model = hf_specsample.enable(target) if scenario.enabled else target
         results = hf_specsample.generate_batch(model, prompts, progress_bar=False, **arguments, **drafting)
@@ -197,13 +204,16 @@ def _judge_stats(scenario, turn, target, counts):
     if stats.fallback:
         assert any(re.search(excuse, stats.fallback) for excuse in _excuses(scenario, turn)), stats.fallback
     counts.update({"fell back": bool(stats.fallback), "kept draft tokens": bool(stats.accepted)})
+    counts.update(f"kept tokens of {drafter}" for drafter in stats.drafters)
     if stats.runner:
         counts[f"on {runner_of(target)}"] += 1
     if turn.hook and not turn.config["trust_hooks"]:
         assert not stats.drafted, "a draft went through a hook that was not trusted"
     elif turn.hook:
         counts["kept tokens through a trusted hook"] += bool(stats.accepted)
-    if scenario.draft in ("head", "self") and not (stats.fallback or turn.config["lookup"]):
+    if scenario.draft in ("head", "self", "auto") and not (
+        stats.fallback or turn.config["lookup"] or turn.edits is not None
+    ):
         counts[f"kept tokens of {scenario.draft}"] += bool(stats.accepted)
 
 

@@ -25,6 +25,9 @@ def test_random_mixes_of_features_go_as_in_plain_generate(survived):
     counts = sum((play(draw(seed)) for seed in (*SEEDS, *trusting)), Counter())
     assert counts["kept draft tokens"] >= 30 and counts["calls"] >= 80
     assert counts["kept tokens of head"] >= 2 and counts["kept tokens of self"] >= 2
+    assert min(counts[f"kept tokens of {drafter}"] for drafter in ("auto", "the cascade", "the prediction")) >= 2, (
+        counts
+    )
     assert min(counts[f"on {runner}"] for runner in ("stock", "modules", "cpu")) >= 10, counts
     assert counts["kept tokens through a trusted hook"]
     sharing = ("shared a start", "reused an earlier call's start", "asked for prefixes after a change")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from ...drafters.copy_obstacles import NAME as COPY
 from ...drafters.draft import Draft
 from ...runners.devices import download
 from .acceptance import Acceptance
@@ -17,6 +18,7 @@ _MEMORY = 0.97  # what is left of a decaying sum after each round
 PAUSE = 4.0  # times the most that a round should take; a slower one was held up by something else
 _MOST_TRUST = 1.2
 _STEPS_KEPT = 16
+_COPYS_DOUBT = 0.5  # or a fair draft would keep it from ever showing that it is better
 
 
 class Guesses(NamedTuple):
@@ -38,7 +40,7 @@ class Experience:
         self.scoring = CostCurve()
         self.checking = CostCurve()  # of the 4-bit copy's passes in a cascade
         # By the drafter's name.
-        self.acceptance: dict[str, Acceptance] = defaultdict(Acceptance)
+        self.acceptance: dict[str, Acceptance] = defaultdict(Acceptance, {COPY: Acceptance(_COPYS_DOUBT)})
         self.steps: dict[str, list[float]] = defaultdict(list)  # the seconds of the latest
         self.backlog_seconds: dict[str, float] = {}  # for each token of backlog
         self.credit: dict[str, float] = defaultdict(float)  # the plain passes that probes may lose; a debt if negative

@@ -109,6 +109,26 @@ def test_use_mtp_is_transformers_name_for_the_draft():
     assert_drafts(target, num_assistant_tokens=2)
 
 
+@pytest.mark.filterwarnings("error")
+def test_auto_takes_the_prediction_layers_with_no_download(monkeypatch):
+    target, cached_file = toys.with_mtp()[0], tf.utils.cached_file
+    monkeypatch.setattr(
+        tf.utils, "cached_file", lambda *names, local_files_only: cached_file(*names, local_files_only=local_files_only)
+    )
+    assert_drafts(hf_specsample.enable(target, **FIXED))
+    assert "the 4-bit copy" not in last_stats(target).drafters | last_stats(target).unused
+    assert_drafts(target, use_mtp=False)
+    assert "multi-token prediction" not in last_stats(target).drafters | last_stats(target).unused
+
+
+@pytest.mark.filterwarnings("error")
+def test_auto_does_without_layers_that_were_not_saved(tmp_path):
+    toys.with_mtp()[0].save_pretrained(tmp_path)
+    target = hf_specsample.enable(tf.AutoModelForCausalLM.from_pretrained(tmp_path))
+    assert target.generate(**INPUTS).tolist() == type(target).generate(target, **INPUTS).tolist()
+    assert last_stats(target).fallback is None and "lacks weights" in str(last_stats(target))
+
+
 def test_mtp_leaves_the_target_as_it_was():
     rope = dict(rope_type="dynamic", factor=2.0, rope_theta=100.0)
     target, _ = toys.with_mtp(rope_parameters=rope, max_position_embeddings=14)
