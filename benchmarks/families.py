@@ -40,7 +40,7 @@ CONFIGS = {
     "Gemma 4 (E2B)": lambda: tf.Gemma4TextConfig(
         **sizes(1536, 6144, 10, 8, 1, 256, layer_types=(["sliding_attention"] * 4 + ["full_attention"]) * 2, **_E2B)
     ),
-    "Qwen3 MoE (30B-A3B)": lambda: tf.Qwen3MoeConfig(**sizes(2048, 6144, 3, 32, 4, 128, moe_intermediate_size=768)),
+    "Qwen3 MoE (30B-A3B)": lambda: tf.Qwen3MoeConfig(**sizes(2048, 6144, 5, 32, 4, 128, moe_intermediate_size=768)),
     "Llama with a LoRA": lambda: tf.LlamaConfig(**sizes(2048, 8192, 8, 32, 32, 64)),
 }
 

@@ -36,10 +36,11 @@ class Target:
         for text in self.reader.wave(texts, self.device, waits=waits, budget=budget):
             read = text.count(self.reader.read[text])
             self.cached.setdefault(text, read)
-            count = text.count(text.prompt) - read
+            end = self.reader.forks.get(text, text.prompt)
+            count = text.count(end) - read
             if budget is None or budget > 0:
                 wave.append(text)
-                ends.append(text.prompt if budget is None or count <= budget else text.column_after(read + budget))
+                ends.append(end if budget is None or count <= budget else text.column_after(read + budget))
             budget = budget and max(budget - count, 0)
         self._stats.cached_tokens += self.reader.reused - reused
         return wave, ends

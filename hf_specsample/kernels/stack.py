@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import threads
 from .blocks import write_layer
-from .layers import Given, Layer
+from .layers import Given, Layer, Norm
 from .program import Program
 from .tensors import NO_VIEW, is_dense, view
 from .workers import jobs, steps
@@ -28,14 +28,17 @@ def cache_record(keys: Tensor, values: Tensor, states: Tensor | None = None) -> 
 class Stack:
     """Making one compiles the workers that it needs. It raises `Unfit` for layers that they cannot run."""
 
-    def __init__(self, layers: Sequence[Layer], like: Mapping[str, Tensor]) -> None:
-        """`like` are tensors like those that each pass is given, [tokens, any]."""
+    def __init__(self, layers: Sequence[Layer], like: Mapping[str, Tensor], norm: Norm | None = None) -> None:
+        """`like` are tensors like those that each pass is given, [tokens, any]. `norm` counts as one more layer."""
         self.layers, self.dtype, self._like = layers, like[STATES].dtype, like
         self._program = program = Program(self.dtype, like)
         self._starts = [0]  # each layer's first step
+        state = program.given(Given(STATES, like[STATES].shape[1]))
         for layer in layers:
-            write_layer(program, layer, program.given(Given(STATES, like[STATES].shape[1])))
+            write_layer(program, layer, state)
             self._starts.append(len(program.steps))
+        program.normalise(state, norm)
+        self._starts.append(len(program.steps))
         self._steps = np.array(program.steps, jobs.STEP)
         (writing,) = np.nonzero(np.isin(self._steps["kind"], (steps.STORE, steps.RECUR)))
         self.writers = int(np.searchsorted(self._starts, writing[-1], "right"))  # the later layers keep nothing

@@ -43,6 +43,10 @@ class PrefixCache:
             self._entries.append(self._entries.pop(lengths.index(max(lengths))))
             return self._entries[-1].held, max(lengths)
 
+    def shared(self, tokens: np.ndarray) -> int:
+        """The longest start that an entry shares with `tokens`, even if it is of no use."""
+        return max((shared_length(entry.tokens, tokens) for entry in self._entries), default=0)
+
     def put(self, tokens: np.ndarray, held: Any, size: int, shortest: int = 0) -> None:
         if size > self._most_bytes or not len(tokens):
             return

@@ -26,6 +26,8 @@ class Reader:
         self.rows: dict[Text, Row] = {}
         self.read: dict[Text, int] = {}  # columns, drafted ones included
         self.reused = 0  # tokens that did not have to be read
+        # Where a prompt parts from an earlier one, whose layers have let go of that column. A pass should end there.
+        self.forks: dict[Text, int] = {}
         self._prefixes = prefixes
 
     @classmethod
@@ -52,6 +54,7 @@ class Reader:
     def leave(self, text: Text) -> None:
         self.save(text)
         del self.read[text]
+        self.forks.pop(text, None)
         self.runner.store.drop(self.rows.pop(text))
 
     def save(self, text: Text) -> None:
@@ -94,6 +97,9 @@ class Reader:
                 if could_copy or padding > _PADDING_PASSES * worth:
                     continue
             self.join(text, like, length)
+            shared = 0 if self._prefixes is None else self._prefixes.shared(wanted)
+            if shared >= length + worth and (waits or len(texts) == 1):
+                self.forks[text] = text.column_after(shared)
             wave.append(text)
             coming[start].append(tokens)
             total, longest = total + own, max(longest, own)
@@ -112,9 +118,11 @@ class Reader:
         ids = excerpt.ids(None if self.runner.is_lock_step else width)
         scored = self.runner.run(Feed([self.rows[text] for text in texts], ids, real, logits, taps, states))
         self.read.update(zip(texts, ends.tolist(), strict=True))
-        # A state cannot go back over a reply, and the next prompt may not repeat that, or not its reasoning.
-        for text in texts if self._prefixes is not None and self.runner.store.recurrences else ():
-            if self.read[text] == text.prompt:
+        for text in texts if self._prefixes is not None else ():
+            # A state cannot go back over a reply, and the next prompt may not repeat that, or not its reasoning.
+            is_last_chance = self.read[text] == text.prompt and bool(self.runner.store.recurrences)
+            if is_last_chance or self.read[text] == self.forks.get(text):
+                self.forks.pop(text, None)
                 self.save(text)
         return scored
 

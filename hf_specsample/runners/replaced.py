@@ -51,7 +51,8 @@ class Replaced:
                 return  # accelerate brings it in for each pass, unless the copy takes its place
             else:
                 compat.set_weights(view, **{name: brought_in(module, name) for name in own})
-        vars(view).pop("forward", None)
+        for name in compat.FORWARD_NAMES:
+            vars(view).pop(name, None)
 
     def _replace(self, projection: Projection, product: Product) -> None:
         view = self.view.get_submodule(projection.path)

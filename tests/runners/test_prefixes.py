@@ -201,7 +201,7 @@ def test_a_sliding_layer_reuses_only_what_it_still_holds(runner, sizes):
 
 @pytest.mark.parametrize("kind", ["lfm2", "qwen3_5_text"])
 @pytest.mark.filterwarnings("ignore")
-def test_a_recurrent_layer_reuses_nothing(kind):
+def test_a_recurrent_layer_on_the_stock_runner_reuses_nothing(kind):
     target = families.decoder(kind)
     for ending in (70, 71):
         assert reused(target, None, prompt(ending), KEEPING | dict(draft_length=0)) == 0

@@ -95,12 +95,22 @@ def test_the_prefix_cache_serves_the_next_turn_and_a_prompt_that_leaves_the_repl
     assert reused(target, draft, early, config) == 0 and runner_of(target) == runner
 
 
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma3"])
+def test_a_start_that_layers_have_let_go_of_is_kept_once_a_second_prompt_shares_it(runner, name):
+    target, config = llama(name), options(runner, prefix_cache=True)
+    endings = [toys.prompts(330, seed=seed)["input_ids"][0].tolist() for seed in (1, 2, 3)]
+    calls = [prompt(70 + index, *ending, start=60) for index, ending in enumerate(endings)]
+    assert [reused(target, target, inputs, config, max_new_tokens=3) for inputs in calls] == [0, 0, 60]
+
+
 def test_samples_share_their_prompt_and_many_prompts_share_passes(runner):
     target, config = llama("qwen3_5"), options(runner)
     stats = assert_same(target, target, config=config, **prompt(start=70), **SAMPLED, num_return_sequences=3)
     assert stats.cached_tokens == 2 * 69
     prompts = [toys.prompts(length, seed=length)["input_ids"] for length in (5, 70, 33, 2, 18)]
+    prompts += [prompt(*range(first, first + 40), start=50)["input_ids"] for first in (3, 4, 5)]
     call = dict(assistant_model=toys.perturbed(target, 0.02), speculative_config=config, max_new_tokens=12)
     replies = hf_specsample.generate_batch(target, [ids[0].tolist() for ids in prompts], max_batch_size=3, **call)
     expected = [plain(target, input_ids=ids, max_new_tokens=12)[0, -12:].tolist() for ids in prompts]
     assert [reply.generated_tokens for reply in replies.values()] == expected and runner_of(target) == runner
+    assert hf_specsample.last_stats(target).cached_tokens >= 50

@@ -10,17 +10,21 @@ import functools
 import math
 from typing import Any
 
+from numba import types
+from numba.core import cgutils
+
 from .attention import place
 from .compiling import compiled, helper
-from .emitter import FLOAT32, ITEM_BYTES, LANES
-from .intrinsics import allocate, keep_alive, read, record_at, take_ticket, write
+from .emitter import FLOAT, FLOAT32, FLOATS, ITEM_BYTES, LANES, LINE, Emitter
+from .intrinsics import THREE, allocate, keep_alive, operation, read, record_at, take_ticket, touch_pages, write
 from .jobs import PART, PASS, STEP
 from .steps import at, cache_of, integer, place_of
 from .vectors import copy, largest_lane, load, multiply_add, rounded, spread, store, sum_lanes, times_sigmoid
 
-LENGTH_EPSILON = 1e-6  # under the root of a query's or key's length
-FASTEST_DECAY = -60.0  # its logarithm; beyond, products would be the slow subnormal numbers
+_LENGTH_EPSILON = 1e-6  # under the root of a query's or key's length
+_FASTEST_DECAY = -60.0  # its logarithm; beyond, products would be the slow subnormal numbers
 _SOFTPLUS_IS_LINEAR = 20
+_LINES = 8  # of a state, that are replayed together
 
 
 @functools.cache
@@ -100,7 +104,7 @@ def _to_length(values: int, size: int, length: float) -> None:
     squares = spread(0)
     for index in range(0, size, LANES):
         squares = multiply_add(load(FLOAT32, values, index), load(FLOAT32, values, index), squares)
-    factor = spread(length / math.sqrt(sum_lanes(squares) + LENGTH_EPSILON))
+    factor = spread(length / math.sqrt(sum_lanes(squares) + _LENGTH_EPSILON))
     for index in range(0, size, LANES):
         store(FLOAT32, values, index, load(FLOAT32, values, index) * factor)
 
@@ -112,7 +116,7 @@ def _gates(whole: Any, step: Any, token: int, head: int) -> tuple[float, float]:
     beta = times_sigmoid(spread(1), spread(read(numbers, at(whole, step.other, token, 0), head)))
     x = read(numbers, at(whole, step.extra, token, 0), head) + read(FLOAT32, step.weights, own + step.count)
     power = -read(FLOAT32, step.weights, own) * (x if x > _SOFTPLUS_IS_LINEAR else math.log1p(math.exp(x)))
-    return largest_lane(rounded(numbers, beta)), math.exp(max(power, FASTEST_DECAY))
+    return largest_lane(rounded(numbers, beta)), math.exp(max(power, _FASTEST_DECAY))
 
 
 @helper
@@ -147,26 +151,46 @@ def _advance(step: Any, state: int, entry: int, query: int, output: int) -> None
 
 @helper
 def _replay(step: Any, cache: Any, which: tuple[int, int], span: tuple[int, int], source: int, result: int) -> None:
-    """The state of `_advance` after a `span` of positions. Four of its vectors at a time stay in registers."""
+    """The state of `_advance` after a `span` of positions."""
     size, width, stride = step.size, step.width, cache.values.token
-    ring = place(cache.values, which[0], which[1], 0)
-    oldest, ring_end = ring + span[0] % cache.slots * stride, ring + cache.slots * stride
-    for line in range(0, size, 4):
+    ring, oldest = place(cache.values, which[0], which[1], 0), span[0] % cache.slots
+    before_its_end = min(span[1] - span[0], cache.slots - oldest)
+    for position in range(span[0], span[1]):
+        touch_pages(ring + position % cache.slots * stride, LINE, stride // LINE + 1)
+    for line in range(0, size, _LINES):
+        touch_pages(source + 4 * (line + _LINES) * width, LINE, 4 * _LINES * width // LINE)
         for column in range(0, width, LANES):
-            cell, entry = line * width + column, oldest
-            a, b = load(FLOAT32, source, cell), load(FLOAT32, source, cell + width)
-            c, d = load(FLOAT32, source, cell + 2 * width), load(FLOAT32, source, cell + 3 * width)
-            for _ in range(span[1] - span[0]):
-                decay, update = spread(read(FLOAT32, entry, size + width)), load(FLOAT32, entry, size + column)
-                a = multiply_add(a, decay, spread(read(FLOAT32, entry, line)) * update)
-                b = multiply_add(b, decay, spread(read(FLOAT32, entry, line + 1)) * update)
-                c = multiply_add(c, decay, spread(read(FLOAT32, entry, line + 2)) * update)
-                d = multiply_add(d, decay, spread(read(FLOAT32, entry, line + 3)) * update)
-                entry = entry + stride if entry + stride < ring_end else ring
-            store(FLOAT32, result, cell, a)
-            store(FLOAT32, result, cell + width, b)
-            store(FLOAT32, result, cell + 2 * width, c)
-            store(FLOAT32, result, cell + 3 * width, d)
+            cell, columns = 4 * (line * width + column), (line, size + column, size + width)
+            _replay_tile(
+                (source + cell, result + cell, 4 * width), (ring + oldest * stride, stride, before_its_end), columns
+            )
+            if span[1] - span[0] > before_its_end:
+                _replay_tile(
+                    (result + cell, result + cell, 4 * width),
+                    (ring, stride, span[1] - span[0] - before_its_end),
+                    columns,
+                )
+
+
+@operation(types.void, THREE, THREE, THREE)
+def _replay_tile(emit: Emitter, tile: Any, entries: Any, columns: Any) -> None:
+    """A vector from each of `_LINES` lines of a state stays in a register.
+
+    `tile` is (source, result, bytes a line), and `entries` is (address, bytes each, count). `columns` says where in an
+    entry its first key, its vector of updates and its decay are.
+    """
+    builder, (source, result, line_bytes), (address, stride, count) = emit.builder, tile, entries
+    cells = [cgutils.alloca_once(builder, FLOATS) for _ in range(_LINES)]
+    for line, cell in enumerate(cells):
+        builder.store(emit.load(emit.at(emit.pointer(source), line, line_bytes)), cell)
+    with cgutils.for_range(builder, count) as entry:
+        keys, update, decay = (emit.at(emit.at(emit.pointer(address), entry.index, stride), own, 4) for own in columns)
+        update, decay = emit.load(update), emit.broadcast(emit.load(decay, FLOAT))
+        for line, cell in enumerate(cells):
+            added = builder.fmul(emit.broadcast(emit.load(emit.at(keys, 4 * line), FLOAT)), update)
+            builder.store(emit.multiply_add(builder.load(cell), decay, added), cell)
+    for line, cell in enumerate(cells):
+        emit.store(builder.load(cell), emit.at(emit.pointer(result), line, line_bytes))
 
 
 @helper

@@ -16,7 +16,7 @@ from .swap import scoring
 class FusedDecoder(Fused):
     """For a model of a known family, or a rounded view of one. It raises `Unfit` if the kernels cannot run it.
 
-    The embeddings, the rotary angles, the last norm and the output layer are the model's own modules.
+    The embeddings, the rotary angles and the output layer are the model's own modules.
     """
 
     def __init__(self, model: tf.PreTrainedModel) -> None:
@@ -29,7 +29,8 @@ class FusedDecoder(Fused):
         states = torch.zeros((1, 1, decoder.config.hidden_size), dtype=model.dtype, device="cpu")
         like = {STATES: states[0]} | self._angles(states, torch.zeros((1, 1), dtype=torch.long, device="cpu"))
         like |= {PER_LAYER: states.new_empty(0, self._per_layer)} if self._per_layer else {}
-        self.stack = Stack(Describer(model, like).layers(), like)
+        describer = Describer(model, like)
+        self.stack = Stack(describer.layers(), like, describer.norm(decoder.norm))
 
     def begin(self, ids: Tensor, states: Tensor | None, positions: Tensor) -> dict[str, Tensor]:
         decoder, ids = self._decoder, ids[None]
@@ -47,10 +48,7 @@ class FusedDecoder(Fused):
 
     def finish(self, last: Tensor) -> tuple[Tensor, dict[int, Tensor]]:
         with scoring():  # however many rows there are
-            return self._finished(self._output(self.normed(last))), {}
-
-    def normed(self, last: Tensor) -> Tensor:
-        return self._decoder.norm(last)
+            return self._finished(self._output(last)), {}
 
     def _angles(self, inputs: Tensor, positions: Tensor) -> dict[str, Tensor]:
         given: dict[str, Tensor] = {}

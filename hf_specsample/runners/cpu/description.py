@@ -55,15 +55,13 @@ class Describer:
 
     def _layer(self, layer: Any, index: int) -> Layer:
         parts = self._parts(layer, "DecoderLayer", "TextDecoderLayer")
-        before, after, before_mlp, after_mlp = (name and self._norm(parts[name]) for name in self._family.norms)
+        before, after, before_mlp, after_mlp = (name and self.norm(parts[name]) for name in self._family.norms)
         is_attention = "self_attn" in parts
         mixer = self._attention(parts["self_attn"], index) if is_attention else self._delta(parts["linear_attn"], index)
         branches = [Branch(body, before_mlp) for body in self._feed_forward(parts["mlp"])]
         if "experts" in parts:  # Gemma 4's, beside its MLP
-            norms = [
-                self._norm(parts[name]) for name in ("pre_feedforward_layernorm_2", "post_feedforward_layernorm_2")
-            ]
-            dense = branches[0]._replace(after=self._norm(parts["post_feedforward_layernorm_1"]))
+            norms = [self.norm(parts[name]) for name in ("pre_feedforward_layernorm_2", "post_feedforward_layernorm_2")]
+            dense = branches[0]._replace(after=self.norm(parts["post_feedforward_layernorm_1"]))
             branches = [dense, Branch(self._gemma_experts(parts["experts"], parts["router"]), *norms)]
         scale = vars(layer).get("residual_multiplier", 1)
         blocks = [Block([Branch(mixer, before)], after, scale), Block(branches, after_mlp, scale)]
@@ -71,7 +69,7 @@ class Describer:
             gate, output = (linear_of(parts[name]) for name in ("per_layer_input_gate", "per_layer_projection"))
             values = Given(PER_LAYER, output.depth, index * output.depth)
             mlp = Mlp([gate], output, self._activation(parts), values)
-            blocks.append(Block([Branch(mlp)], self._norm(parts["post_per_layer_input_norm"])))
+            blocks.append(Block([Branch(mlp)], self.norm(parts["post_per_layer_input_norm"])))
         return Layer(blocks, float(getattr(layer, "layer_scalar", 1)))
 
     def _attention(self, module: Any, index: int) -> Attention:
@@ -94,9 +92,9 @@ class Describer:
             if vars(module).get("use_rope", True)
             else None,
             window=window,
-            query_norm=self._norm(parts.get("q_norm")),
-            key_norm=self._norm(parts.get("k_norm")),
-            value_norm=self._norm(parts.get("v_norm")),
+            query_norm=self.norm(parts.get("q_norm")),
+            key_norm=self.norm(parts.get("k_norm")),
+            value_norm=self.norm(parts.get("v_norm")),
             clip=vars(self._config).get("clip_qkv") or 0,
             is_gated=self._family.gates_attention,
             is_eager=is_eager,
@@ -138,7 +136,7 @@ class Describer:
 
     def _gemma_experts(self, module: Any, router: Any) -> Experts:
         parts = self._parts(router, "TextRouter")
-        norm = self._norm(parts["norm"])._replace(weight=router.scale.data, mode=steps.AFTER_ROUNDING)
+        norm = self.norm(parts["norm"])._replace(weight=router.scale.data, mode=steps.AFTER_ROUNDING)
         experts = self._experts(module, linear_of(parts["proj"]), self._config.top_k_experts, True)
         return experts._replace(router_norm=norm, scales=router.per_expert_scale.data)
 
@@ -157,7 +155,7 @@ class Describer:
             raise Unfit(_REPLACED)
         return compat.children(module)
 
-    def _norm(self, module: Any) -> Any:
+    def norm(self, module: Any) -> Any:
         if module is not None:
             self._parts(module, "RMSNorm", "LayerNorm")
         return norm_of(module, getattr(steps, self._family.norm))

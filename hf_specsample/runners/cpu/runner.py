@@ -30,11 +30,7 @@ class Fused(Protocol):
         """What the stack is given, for tokens in a line."""
 
     def finish(self, last: Tensor) -> tuple[Tensor, dict[int, Tensor]]:
-        """From the last layer's states, [1, tokens, hidden], to their logits and any states that go with those."""
-
-    def normed(self, last: Tensor) -> Tensor:
-        """The last of transformers' hidden states."""
-        return last
+        """From the stack's last states, [1, tokens, hidden], to their logits and any states that go with those."""
 
 
 class CpuRunner(Runner):
@@ -72,19 +68,20 @@ class CpuRunner(Runner):
         given = self._network.begin(packed(feed.ids), states, torch.from_numpy(places[:, 1]))
         depth, size, is_prompt = len(self._stack.layers), len(places), is_long_prompt(len(places), _FEW_TOKENS)
         run = functools.partial(self._stack.run, caches=self._caches(), is_prompt=is_prompt)
+        # transformers' last hidden state is the one after the norm.
+        last = depth if compat.BEFORE_THE_NORM.items() <= feed.taps.arguments.items() else depth + 1
+        taps = {tap: last if tap in (-1, depth) else tap % (depth + 1) for tap in feed.taps.layers}
         # Layers that keep nothing, as Gemma 4's last do, matter only to the tokens that get logits.
-        shared = depth if feed.taps.layers or feed.logits == feed.width else self._stack.writers
+        for_all = depth + 1 if taps or feed.logits == feed.width else self._stack.writers
         kept = {0: given[STATES]}
-        for first, end in itertools.pairwise(sorted({0, *(tap % (depth + 1) for tap in feed.taps.layers), shared})):
+        for first, end in itertools.pairwise(sorted({0, *taps.values(), for_all})):
             given[STATES] = kept[end] = run(given, places, layers=range(first, end))
         if feed.logits < feed.width:
             is_last = columns >= feed.width - feed.logits
             given, places = {name: own[torch.from_numpy(is_last)] for name, own in given.items()}, places[is_last]
-        last = given[STATES] if shared == depth else run(given, places, layers=range(shared, depth))
-        logits, carried = self._network.finish(last[None])
-        if feed.taps.layers and not compat.BEFORE_THE_NORM.items() <= feed.taps.arguments.items():
-            kept[depth] = self._network.normed(kept[depth])
-        tapped = {tap: unpacked(kept[tap % (depth + 1)], feed.width) for tap in feed.taps.layers}
+        states = given[STATES] if for_all > depth else run(given, places, layers=range(for_all, depth + 1))
+        logits, carried = self._network.finish(states[None])
+        tapped = {tap: unpacked(kept[index], feed.width) for tap, index in taps.items()}
         tapped |= {name: unpacked(part[0], feed.logits) for name, part in carried.items()}
         for row, count in zip(feed.rows, counts, strict=True):
             row.length += count

@@ -2,6 +2,7 @@
 
 import copy
 
+import accelerate
 import pytest
 import torch
 import transformers as tf
@@ -142,3 +143,12 @@ def test_a_lora_of_either_dtype_on_16_bit_weights_rounds_as_peft_does(dtype):
     assert torch.equal(logits_of(model, range(40, 81), lengths=(80,))[40:], ours[40:])
     exact = logits_of(model.float(), [80], fast=False, lengths=(80,))
     assert (ours - exact).norm() < 1.05 * (theirs - exact).norm()
+
+
+@pytest.mark.parametrize("name", ["gemma4_moe", pytest.param("qwen3_next", marks=rewinds_every_cache)])
+def test_offloaded_to_disk_it_runs_on_the_modules_with_a_4_bit_copy(name, tmp_path):
+    expected = plain(llama(name), **toys.prompts(9, 4), **SAMPLED)
+    target = accelerate.disk_offload(llama(name), tmp_path, execution_device="cpu")
+    assert torch.equal(speculative(target, None, config=SELF, **toys.prompts(9, 4), **SAMPLED), expected)
+    stats = hf_specsample.last_stats(target)
+    assert stats.runner.startswith("modules") and stats.drafters["the 4-bit copy"]
