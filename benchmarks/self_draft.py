@@ -2,6 +2,7 @@
 
 python -m benchmarks.self_draft
 python -m benchmarks.self_draft --max-memory 1.5GB
+python -m benchmarks.self_draft --target HuggingFaceTB/SmolLM3-3B --draft auto
 """
 
 import argparse
@@ -22,7 +23,6 @@ from hf_specsample.tools.text.tables import markdown
 
 from .timer import seconds
 
-SELF = Mode("auto", "self", arguments={"speculative_config": {"draft": "self"}})
 AGREEMENT_LENGTH = 6
 WARM_UP_TOKENS = 16
 
@@ -71,27 +71,29 @@ def report_agreement(target, prompts, tokens):
     print(f"It guessed the target's token {origins.accepted} times of {guesses}: {origins.accepted / guesses:.3f}")
 
 
-def report_speed(undrafted_target, target, prompts, tokens):
+def report_speed(undrafted_target, target, draft, prompts, tokens):
     def measure(mode, job):
         model = undrafted_target if mode == OFF else target
         return time_call(model, mode, inputs_of(model, *job), seed=0)
 
+    drafted = Mode("auto", draft, arguments={"speculative_config": {"draft": draft}})
     jobs, rows = [(prompt, tokens) for prompt in prompts.values()], {}
-    trials = take_turns(measure, [OFF, SELF], jobs, warm_up=(jobs[0][0], WARM_UP_TOKENS))
+    trials = take_turns(measure, [OFF, drafted], jobs, warm_up=(jobs[0][0], WARM_UP_TOKENS))
     for name, trial in zip(prompts, trials, strict=True):
-        slow, fast = trial.runs[OFF], trial.runs[SELF]
+        slow, fast = trial.runs[OFF], trial.runs[drafted]
         if fast.stats.fallback:
             raise SystemExit(fast.stats.fallback)
         speeds = [slow.tokens_per_second, fast.tokens_per_second]
         rows[name] = [*speeds, speeds[1] / speeds[0], slow.seconds / fast.seconds, fast.stats.tokens_per_round]
     rows["geometric mean"] = [statistics.geometric_mean(column) for column in zip(*rows.values(), strict=True)]
-    heading = ["Prompt", "Undrafted, tokens/s", "Self, tokens/s", "Decoding", "Whole call", "Tokens a round"]
+    heading = ["Prompt", "Undrafted, tokens/s", "Drafted, tokens/s", "Decoding", "Whole call", "Tokens a round"]
     print(markdown([heading, *([name, *(f"{value:.2f}" for value in row)] for name, row in rows.items())]))
 
 
 def parse_arguments(argv):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--draft", choices=("self", "auto"), default="self", help="auto has lookup guess for the copy")
     parser.add_argument("--max-memory", help="for the target, its cache and the copy; undrafted, the target has it all")
     parser.add_argument("--cache-tokens", type=int, default=1024)
     parser.add_argument("--tokens", type=int, default=64)
@@ -104,13 +106,14 @@ def main(argv=None):
     tf.logging.set_verbosity_error()
     tf.logging.disable_progress_bar()
     print(f"torch {torch.__version__}, transformers {tf.__version__}, {torch.get_num_threads()} threads")
-    target, tokenizer = load(args, "self")
+    target, tokenizer = load(args, args.draft)
     report_copy(target)
     if args.agreement:
         report_agreement(target, dict(enumerate(example.encode(tokenizer) for example in EXAMPLES)), args.tokens)
         return
     prompts = {example.category: example.encode(tokenizer) for example in reversed(EXAMPLES)}  # the first of each kind
-    report_speed(load(args, None)[0] if args.max_memory else target, target, dict(sorted(prompts.items())), args.tokens)
+    undrafted_target = load(args, None)[0] if args.max_memory else target
+    report_speed(undrafted_target, target, args.draft, dict(sorted(prompts.items())), args.tokens)
 
 
 if __name__ == "__main__":
