@@ -199,7 +199,7 @@ def test_a_sliding_layer_reuses_only_what_it_still_holds(runner, sizes):
     assert reused(target, draft, early) == 0
 
 
-@pytest.mark.parametrize("kind", ["lfm2", "qwen3_5_text"])
+@pytest.mark.parametrize("kind", ["lfm2", "mamba"])
 @pytest.mark.filterwarnings("ignore")
 def test_a_recurrent_layer_on_the_stock_runner_reuses_nothing(kind):
     target = families.decoder(kind)
