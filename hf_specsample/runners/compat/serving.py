@@ -42,10 +42,19 @@ def response_template(processor: Any, config: tf.PreTrainedConfig) -> dict[str, 
     return get_response_template(processor, config)
 
 
-def response_parser(template: dict[str, Any], prefix: str, tools: list[Any]) -> Any:
+def begun_reply(template: dict[str, Any], prompt: str) -> str:
+    """What `prompt` has written of the reply. Nothing, if it was made for another response `template`."""
+    from transformers.utils.chat_parsing.response_templates import load_response_template
+
+    begun = load_response_template(template).truncate_past_last_anchor(prompt)
+    return "" if begun == prompt else begun
+
+
+def response_parser(fields: dict[str, Any], begun: str, tools: list[Any]) -> Any:
+    """For the `fields` of a response template."""
     from transformers.utils.chat_parsing import ResponseParser
 
-    return ResponseParser(template, prefix, tools=tools)
+    return ResponseParser(dict(start_anchor_pattern=r"\A", fields=fields), begun, tools=tools)
 
 
 def whisper_languages() -> dict[str, str]:

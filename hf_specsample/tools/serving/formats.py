@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ...runners import compat
 from . import grammars
 from .errors import ApiError
 from .grammars import CALL, Form, Grammar
@@ -15,7 +16,7 @@ from .parsing import (
     TOOL_CALLS,
     Delta,
     Syntax,
-    common_template,
+    common_fields,
     kind_of,
 )
 from .served import Served
@@ -54,8 +55,8 @@ class Format:
             return self._forced(served, syntax)
         strict = [function for function in self._callable if function.get("strict")]
         if not strict and self.allowed is None:
-            return syntax if len(syntax.template["fields"]) > 1 or served.response_template else None, None
-        own = syntax.template["fields"][TOOL_CALLS]
+            return syntax if len(syntax.fields) > 1 or served.response_template else None, None
+        own = syntax.fields[TOOL_CALLS]
         if CALL in own.get("open", own.get("open_pattern", "")) and own.get("transform") == COMMON_CALLS["transform"]:
             return syntax, served.grammars.compile(grammars.text_or_calls(self._call_forms()), "tools")
         return syntax._replace(allows=self._check(served, strict)), None
@@ -64,13 +65,16 @@ class Format:
         """That of a reply in the model's own words."""
         if served.response_template is None:
             thinks = THINK in str(served.processor.chat_template)
-            template = common_template(calls=bool(self._callable), end_of_reasoning=END_OF_THINKING if thinks else None)
-            prompt = THINK if thinks and prompt.rstrip().endswith(THINK) else ""
+            fields = common_fields(calls=bool(self._callable), end_of_reasoning=END_OF_THINKING if thinks else None)
+            begun = THINK if thinks and prompt.rstrip().endswith(THINK) else ""
         else:
             fields = {TOOL_CALLS: COMMON_CALLS} | served.response_template["fields"]
             fields = {name: field for name, field in fields.items() if self._callable or name != TOOL_CALLS}
-            template = served.response_template | dict(fields=fields)
-        return Syntax(template, prompt, self.offered, has_one_call=not self.is_parallel)
+            begun = compat.begun_reply(served.response_template, prompt)
+        syntax = Syntax(fields, begun, self.offered, has_one_call=not self.is_parallel)
+        # The parser may hold the prompt's last white space back, and then give it out as the reply's.
+        stripped = syntax._replace(begun=begun.rstrip())
+        return stripped if stripped.open_field() == syntax.open_field() else syntax
 
     def _forced(self, served: Served, free: Syntax) -> tuple[Syntax, Grammar]:
         """Every model writes a forced call in the common form. It reasons first only if the prompt has begun that."""
@@ -78,13 +82,13 @@ class Format:
         if self.mode != "required":
             forms.append(grammars.json_form(self.schema, self.param))
         form, end = grammars.either(*forms), None
-        if kind_of(field := free.open_field()) == REASONING:
-            close = free.template["fields"][field].get("close", END_OF_THINKING)
+        if (field := free.open_field()) and kind_of(field) == REASONING:
+            close = free.fields[field].get("close", END_OF_THINKING)
             end = close if isinstance(close, str) else close[0]
             form = grammars.after_reasoning(end, form)
-        template = common_template(calls=bool(self._callable), end_of_reasoning=end)
+        fields = common_fields(calls=bool(self._callable), end_of_reasoning=end)
         param = "tools" if self.mode == "required" else f"{self.param} or tools" if self._callable else self.param
-        return free._replace(template=template, prefix=THINK if end else ""), served.grammars.compile(form, param)
+        return free._replace(fields=fields, begun=THINK if end else ""), served.grammars.compile(form, param)
 
     def _call_forms(self) -> list[Form]:
         return list(map(grammars.call_form, self._callable))

@@ -29,14 +29,14 @@ class Delta(NamedTuple):
 class Syntax(NamedTuple):
     """How to read the replies to one prompt."""
 
-    template: dict[str, Any]
-    prefix: str  # the prompt, which may have begun the reply
+    fields: dict[str, Any]  # of a response template
+    begun: str  # what the prompt has written of the reply
     tools: Sequence[Any] = ()
     allows: Callable[[Delta], bool] = bool  # a call
     has_one_call: bool = False
 
     def parser(self) -> Any:
-        return compat.response_parser(self.template, self.prefix, list(self.tools))
+        return compat.response_parser(self.fields, self.begun, list(self.tools))
 
     def open_field(self) -> str | None:
         """That in which the prompt ends."""
@@ -44,11 +44,11 @@ class Syntax(NamedTuple):
         return events[-1]["field"] if events and events[-1]["type"] != "region_close" else None
 
 
-def common_template(*, calls: bool, end_of_reasoning: str | None) -> dict[str, Any]:
+def common_fields(*, calls: bool, end_of_reasoning: str | None) -> dict[str, Any]:
     fields: dict[str, Any] = {CONTENT: {}}
     if end_of_reasoning:
         fields[REASONING] = dict(open=THINK, close=end_of_reasoning)
-    return dict(start_anchor_pattern=r"\A", fields=fields | ({TOOL_CALLS: COMMON_CALLS} if calls else {}))
+    return fields | ({TOOL_CALLS: COMMON_CALLS} if calls else {})
 
 
 def kind_of(field: str | None) -> str | None:
@@ -83,7 +83,7 @@ class Parser:
         try:
             return list(self._deltas(events()))
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):  # the model may write anything
-            self._parser, self.kind = self._syntax._replace(prefix="").parser(), None
+            self._parser, self.kind = self._syntax._replace(begun="").parser(), None
             return self._as_content()
 
     def _deltas(self, events: list[dict[str, Any]]) -> Iterator[Delta]:

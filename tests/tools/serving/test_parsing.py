@@ -36,10 +36,10 @@ OWN = dict(
 )
 
 
-def answer_to(template=TEMPLATE, response_template=None, **fields):
+def answer_to(template=TEMPLATE, response_template=None, family="llama", **fields):
     tokenizer = toys.tokenizer()
     tokenizer.chat_template, tokenizer.response_template = template, response_template
-    served = Served(toys.causal_lm(eos_token_id=2, max_position_embeddings=2048), tokenizer, ["toy"])
+    served = Served(toys.causal_lm(family, eos_token_id=2, max_position_embeddings=2048), tokenizer, ["toy"])
     body = dict(messages=[dict(role="user", content="Hi")]) | fields
     return ChatAnswer(served, json.dumps(body).encode()), tokenizer
 
@@ -101,6 +101,21 @@ def test_the_tokenizers_own_template_with_special_tokens():
     text = '<s>hmWell<s>okHere<pad>lamp{"lit": true}<pad></s>'
     assert parsed(text, TEMPLATE, OWN, tools=TOOLS) == ("Well", "Here", [LIT], "tool_calls")
     assert parsed(f"{CALL}</s>", TEMPLATE, OWN, tools=TOOLS, tool_choice="required")[2] == [LIT]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "expected"),
+    [
+        ("<|im_start|>assistant\n<think>\n\n</think>\n\n", "Yes", (None, "Yes")),
+        ("<|im_start|>assistant\n<think>\n", "Hm</think>\n\nYes", ("Hm", "Yes")),
+        ("<|im_start|>assistant\n", "<think>Hm</think>\n\nYes", ("Hm", "Yes")),
+        ("Another template <think> <tool_call> ", " Yes", (None, " Yes")),
+    ],
+)
+def test_with_a_familys_template_nothing_of_the_prompt_is_in_the_reply(prompt, text, expected):
+    template = "{{ tools }}{{ messages[0].content }}{{ lead }}"
+    fields = dict(tools=TOOLS, chat_template_kwargs=dict(lead=prompt))
+    assert parsed(f"{text}\n{CALL}</s>", template, None, "qwen2", **fields) == (*expected, [LIT], "tool_calls")
 
 
 def test_a_strict_tool_never_gets_other_arguments():
