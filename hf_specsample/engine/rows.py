@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..drafters.prediction import repeated
 from ..runners.devices import upload
 from ..runners.texts import Text
 from ..sampling.noise import SharedNoise
@@ -69,11 +68,6 @@ class Reply(Text):
     def predicted(self) -> Sequence[int]:
         """What the user expects it to be."""
         return self.rows.predicted[self.index]
-
-    def prediction_counts(self) -> tuple[int, int]:
-        """How many of the predicted tokens it has repeated, and how many not, whatever was drafted."""
-        accepted = repeated(self.predicted, self.tokens[self.prompt : self.rows.length]) if self.predicted else 0
-        return accepted, len(self.predicted) - accepted
 
     def earlier(self) -> Text | None:
         texts = self.rows.earlier()
