@@ -76,8 +76,9 @@ class Drafting:
         )
         with lock():
             by_kind = memory_of(model).experience.setdefault(model if request.draft is None else request.draft, {})
-            experience = by_kind.setdefault((self._height > 1, draws, drafting, machine), Experience())
-        return TunedPlanner(*arguments, experience=experience)
+        if (kind := (self._height > 1, draws, drafting, machine)) not in by_kind:
+            by_kind.setdefault(kind, Experience(*compat.routing(model)))
+        return TunedPlanner(*arguments, experience=by_kind[kind])
 
     def report(self, planner: Planner, fallback: str | None, runner: str) -> None:
         """At the end of the call, with what the target has to say."""

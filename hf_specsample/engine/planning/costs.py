@@ -41,9 +41,12 @@ class CostCurve:
         P += drift;   gain = P h / (h·P h + noise);   m += gain (y - h·m);   P -= gain (P h)ᵀ
     """
 
-    def __init__(self) -> None:
+    def __init__(self, in_experts: float = 0.0, chosen: float = 1.0) -> None:
+        """A share `in_experts` of the weights that one token reads is that of its experts: a share `chosen` of all."""
         self.measured = 0
-        self._mean = _HOPE
+        choosers = (1 + 2**_KNOTS) / 2  # the hope is that every second token takes the experts of the one before
+        read = 1 - in_experts + in_experts * (1 - (1 - chosen) ** choosers) / chosen
+        self._mean = self._hope = np.maximum(_HOPE, np.log(read))
         self._covariance = _PRIOR
 
     def seconds(self, tokens: Any) -> Any:
@@ -56,7 +59,7 @@ class CostCurve:
         value = math.log(max(seconds, _SHORTEST))
         mean = self._mean if self.measured else self._mean + value - weights @ self._mean
         # Hope returns, or a width that was slow once would never be tried again.
-        mean = mean + _FORGETTING * (mean[0] + _HOPE - mean)
+        mean = mean + _FORGETTING * (mean[0] + self._hope - mean)
         covariance = self._covariance + _DRIFT
         spread = covariance @ weights
         variance = weights @ spread + _NOISE

@@ -36,9 +36,10 @@ class Guesses(NamedTuple):
 
 
 class Experience:
-    def __init__(self) -> None:
-        self.scoring = CostCurve()
-        self.checking = CostCurve()  # of the 4-bit copy's passes in a cascade
+    def __init__(self, *routing: float) -> None:
+        """`routing` is that of a mixture of experts, as for a `CostCurve`."""
+        self.scoring = CostCurve(*routing)
+        self.checking = CostCurve(*routing)  # of the 4-bit copy's passes in a cascade
         # By the drafter's name.
         self.acceptance: dict[str, Acceptance] = defaultdict(Acceptance, {COPY: Acceptance(_COPYS_DOUBT)})
         self.steps: dict[str, list[float]] = defaultdict(list)  # the seconds of the latest

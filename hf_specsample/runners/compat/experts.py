@@ -34,9 +34,23 @@ def is_plain_experts(module: Any) -> bool:
 
 def bytes_a_token(module: Any) -> int:
     """Of the experts that one token chooses in a stack."""
+    return round(_share_chosen(module) * sum(weight.nbytes for weight in own_weights(module)))
+
+
+def routing(model: tf.PreTrainedModel) -> tuple[float, ...]:
+    """The share of the weights that one token reads which is in experts, and that of the experts which it chooses."""
+    if not (stacks := [module for module in model.modules() if "has_gate" in vars(module)]):
+        return ()
+    others = [module for module in model.get_decoder().modules() if not isinstance(module, torch.nn.Embedding)]
+    dense = sum(weight.nbytes for module in others if module not in stacks for weight in own_weights(module))
+    routed = sum(map(bytes_a_token, stacks))
+    return routed / max(routed + dense, 1), _share_chosen(stacks[0])
+
+
+def _share_chosen(module: Any) -> float:
     counts = (getattr(module.config, name, None) for name in _CHOSEN_NAMES)
     chosen = next((count for count in counts if isinstance(count, int)), _MOSTLY_CHOSEN)
-    return chosen * sum(weight[0].nbytes for weight in own_weights(module))
+    return min(chosen / getattr(module, "num_experts", chosen), 1)
 
 
 def gate_of_experts(module: Any) -> Callable[[Tensor], Tensor]:
