@@ -2,7 +2,7 @@
 
 import torch
 
-from .layers import Attention, Block, Branch, DeltaNet, Experts, Layer, Mlp
+from .layers import Attention, Block, Branch, DeltaNet, Experts, Layer, Mlp, Norm, Rope
 from .program import Program, Values
 from .workers import steps
 
@@ -41,23 +41,25 @@ def _attention(program: Program, layer: Attention, inputs: Values) -> Values:
     size, kv_size = layer.size, layer.kv_heads * layer.size
     query_size = layer.output.depth * (2 if layer.is_gated else 1)
     projected = program.multiply(inputs, layer.inputs, "projected")
-    if layer.clip:
-        program.step(steps.CLIP, projected, number=layer.clip)
     queries, gates = projected.cut(0, query_size).in_parts(2 * size if layer.is_gated else size).split(size, size)
-    program.normalise(queries, layer.query_norm)
-    if layer.rope:
-        program.rotate(queries, *layer.rope)
+    _prepare(program, layer, queries, layer.query_norm, layer.rope)
     if projected.size > query_size:
         keys, values = (part.in_parts(size) for part in projected.split(query_size, kv_size, kv_size)[1:])
         if projected.size == query_size + kv_size:
             values = program.step(steps.COPY, keys, program.buffer("values", kv_size).in_parts(size))
-        program.normalise(keys, layer.key_norm)
-        program.normalise(values, layer.value_norm)
-        if layer.rope:
-            program.rotate(keys, *layer.rope)
+        _prepare(program, layer, keys, layer.key_norm, layer.rope)
+        _prepare(program, layer, values, layer.value_norm, None)
         program.step(steps.STORE, keys, other=values, cache=layer.cache)
     mixed = program.attend(queries, layer)
     return program.activate(mixed, gates, steps.SIGMOID) if layer.is_gated else mixed
+
+
+def _prepare(program: Program, layer: Attention, heads: Values, norm: Norm | None, rope: Rope | None) -> None:
+    program.normalise(heads, norm)
+    if layer.clip:
+        program.step(steps.CLIP, heads, number=layer.clip)
+    if rope:
+        program.rotate(heads, *rope)
 
 
 def _delta_net(program: Program, layer: DeltaNet, inputs: Values) -> Values:

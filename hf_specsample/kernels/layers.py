@@ -48,7 +48,7 @@ class Attention(NamedTuple):
     query_norm: Norm | None = None  # over each head, or over all of them if its weight is as long
     key_norm: Norm | None = None
     value_norm: Norm | None = None
-    clip: float = 0  # of queries, keys and values
+    clip: float = 0  # of queries, keys and values, after their norms
     is_gated: bool = False  # each head's query is followed by a gate for its output
     is_eager: bool = False  # it rounds as transformers' eager attention does
     cap: float = 0  # a soft one, on the scores of eager attention

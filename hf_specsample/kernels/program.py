@@ -74,7 +74,9 @@ class Program:
     def buffer(self, name: str, size: int, dtype: torch.dtype | None = None) -> Values:
         """What it held under that `name` is lost. It has whole vectors."""
         dtype, stride = dtype or self.dtype, parts(size, LANES) * LANES
-        self.buffers[name] = max(self.buffers.get(name, 0), stride * dtype.itemsize)
+        # One for each stride, or a token's part would overlap that of another, which another thread may be using.
+        name = f"{name}, {stride * dtype.itemsize} bytes"
+        self.buffers[name] = stride * dtype.itemsize
         return Values(list(self.buffers).index(name), dtype, stride, size)
 
     def step(self, kind: int, source: Values, result: Values | None = None, **fields: Any) -> Values:

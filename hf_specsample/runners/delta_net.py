@@ -94,7 +94,7 @@ def _record(
     (keys, updates, powers), (starts, goals) = parts, ends
     goals = goals.minimum(starts + real.sum(1, keepdim=True)).maximum(held.positions)
     is_early = (real & (positions < goals))[:, None, :, None]
-    state = advanced(held.state_at(goals.minimum(starts)), keys, updates.where(is_early, 0), powers.where(is_early, 0))
+    state = advanced(held.state_at(goals.minimum(starts)), *(part.where(is_early, 0) for part in parts))
     held.set_state(state, goals)
     is_late = real & (positions >= starts + real.sum(1, keepdim=True) - held.slots)
     slots = (positions % held.slots).where(is_late, held.slots)[:, None, :, None]

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -29,6 +29,8 @@ class Reader:
         # Where a prompt parts from an earlier one, whose layers have let go of that column. A pass should end there.
         self.forks: dict[Text, int] = {}
         self._prefixes = prefixes
+        # What each row holds beyond its text's tokens. An interrupt may come between a change of `read` and the row's.
+        self._surplus: dict[Text, int] = {}
 
     @classmethod
     def holding(cls, runner: Runner, texts: Sequence[Text], columns: int) -> "Reader":
@@ -42,6 +44,7 @@ class Reader:
         twin = copy.copy(self)
         twin.runner, twin.read = runner, dict(self.read)
         if runner.store is not self.runner.store:  # it is another view of transformers' cache
+            twin._surplus = {}
             twin.rows = dict(zip(self.rows, runner.store.rows, strict=True))
         return twin
 
@@ -49,11 +52,13 @@ class Reader:
         """It begins with up to `length` tokens of `like`. With a `column`, it goes on from there, whatever it holds."""
         row = self.rows[text] = self.runner.store.add(like, length)
         self.read[text] = (text.column_after(row.length) if row.length else 0) if column is None else column
+        self._surplus.pop(text, None)
         self.reused += row.length
 
     def leave(self, text: Text) -> None:
         self.save(text)
         del self.read[text]
+        self._surplus.pop(text, None)
         self.forks.pop(text, None)
         self.runner.store.drop(self.rows.pop(text))
 
@@ -115,6 +120,7 @@ class Reader:
         for row, text in enumerate(texts):
             if read[row] < len(text.mask) and not self.runner.is_lock_step:
                 real[row, width - widths[row] :] &= text.real(read[row], read[row] + widths[row])
+        self._note_surplus(texts)
         ids = excerpt.ids(None if self.runner.is_lock_step else width)
         scored = self.runner.run(Feed([self.rows[text] for text in texts], ids, real, logits, taps, states))
         self.read.update(zip(texts, ends.tolist(), strict=True))
@@ -128,14 +134,21 @@ class Reader:
 
     def keep(self, columns: Mapping[Text, int]) -> None:
         """Forget what lies past those `columns`, once a round. It may forget more, so look at `read` afterwards."""
+        self._note_surplus(columns)
         lengths = {}
         for text, column in columns.items():
-            read, row = self.read[text], self.rows[text]
-            self.read[text] = column = min(max(column, 0), read)
-            lengths[row] = row.length - (
-                read - column if self.runner.is_lock_step else text.count(read) - text.count(column)
-            )
+            self.read[text] = column = min(max(column, 0), self.read[text])
+            lengths[self.rows[text]] = self._tokens_before(text, column) + self._surplus[text]
         self.runner.keep(lengths)
         for text in columns:
             if lost := lengths[self.rows[text]] - self.rows[text].length:
                 self.read[text] = self.read[text] - lost if self.rows[text].length else 0
+                del self._surplus[text]
+
+    def _note_surplus(self, texts: Iterable[Text]) -> None:
+        for text in texts:
+            if text not in self._surplus:
+                self._surplus[text] = self.rows[text].length - self._tokens_before(text, self.read[text])
+
+    def _tokens_before(self, text: Text, column: int) -> int:
+        return column if self.runner.is_lock_step else text.count(column)

@@ -55,9 +55,9 @@ VARIANTS = {
     ),
     "phi3": ("phi3", dict(partial_rotary_factor=0.5)),
     "olmo": ("olmo", dict(clip_qkv=1.5)),
-    "olmo2": ("olmo2", {}),
+    "olmo2": ("olmo2", dict(clip_qkv=1.5)),  # which its layers ignore
     "olmo3": ("olmo3", _SLIDING),
-    "olmoe": ("olmoe", dict(num_experts=40, num_experts_per_tok=3, intermediate_size=64)),
+    "olmoe": ("olmoe", dict(num_experts=40, num_experts_per_tok=3, intermediate_size=64, clip_qkv=1.5)),
     "gemma": ("gemma", dict(head_dim=64)),
     "gemma2": ("gemma2", _SLIDING | dict(head_dim=64, attn_logit_softcapping=1.0, final_logit_softcapping=3.0)),
     "gemma3": ("gemma3_text", _SLIDING | dict(head_dim=32, query_pre_attn_scalar=40)),

@@ -1,11 +1,15 @@
 """Gated delta-net layers in the KV store: rewinds, rings, copies, the caller's cache and the prefix cache."""
 
+import functools
+
 import pytest
 import torch
 import transformers as tf
 
 import hf_specsample
 from hf_specsample.runners.choice import on_cpu, on_modules
+from hf_specsample.runners.cpu.runner import CpuRunner
+from hf_specsample.runners.modules import ModulesRunner
 from hf_specsample.runners.store import LOOK_BACK
 
 from .. import toys
@@ -114,3 +118,48 @@ def test_samples_share_their_prompt_and_many_prompts_share_passes(runner):
     expected = [plain(target, input_ids=ids, max_new_tokens=12)[0, -12:].tolist() for ids in prompts]
     assert [reply.generated_tokens for reply in replies.values()] == expected and runner_of(target) == runner
     assert hf_specsample.last_stats(target).cached_tokens >= 50
+
+
+@torch.no_grad()
+def test_a_rejected_token_that_gives_nan_leaves_no_trace(runner):
+    texts = texts_on(runner, 1)
+    texts.feed({0: 40}, logits=1)
+    texts.rewind({0: 0})
+    table = texts.model.get_input_embeddings().weight
+    saved = table.clone()
+    table.fill_(torch.nan)
+    texts.feed({0: 4}, checked=False)
+    table.copy_(saved)
+    texts.rewind({0: 4})
+    texts.store.scrub()
+    texts.feed({0: 3})
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3"])
+@pytest.mark.parametrize("method", ["run", "keep"])
+def test_an_interrupt_between_the_reader_and_its_runner_leaves_a_cache_that_goes_on(runner, name, method, monkeypatch):
+    """After a pass has lengthened the rows, or before a rewind has shortened them."""
+    target, inputs = llama(name), toys.prompts(9)
+    draft, cache = toys.perturbed(target, 0.3), tf.DynamicCache(config=target.config)
+    call = functools.partial(speculative, target, draft, config=options(runner), **inputs)
+    expected = call(return_dict_in_generate=True, output_logits=True)
+    kind = CpuRunner if runner == "cpu" else ModulesRunner
+    own, calls = getattr(kind, method), []
+
+    def interrupted(self, argument):
+        calls.append(self.store)
+        is_due = calls.count(calls[0]) == 4 and self.store is calls[0]
+        if is_due and method == "keep":
+            raise KeyboardInterrupt
+        result = own(self, argument)
+        if is_due:
+            raise KeyboardInterrupt
+        return result
+
+    monkeypatch.setattr(kind, method, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        call(**{CACHE: cache})
+    length = int(cache.get_seq_length())
+    with torch.no_grad():
+        logits = target(expected.sequences[:, length : length + 1], **{CACHE: cache}).logits[:, -1]
+    torch.testing.assert_close(logits, expected.logits[length - 8], atol=1e-3, rtol=1e-3)

@@ -56,6 +56,8 @@ def lora_updates(module: Any) -> list[LowRank] | None:
     """What a plain LoRA layer now adds to its base layer's weight. None for any other module."""
     if (type(module).__module__, type(module).__name__) != ("peft.tuners.lora.layer", "Linear"):
         return None
+    if module.disable_adapters and module.merged:  # its next pass takes the update out of the weight
+        return None
     is_idle = module.disable_adapters or module.merged
     names = [name for name in module.active_adapters if name in module.lora_A and not is_idle]
     if any(name in module.lora_variant or module.lora_B[name].bias is not None for name in names):

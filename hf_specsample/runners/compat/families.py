@@ -20,6 +20,7 @@ class Family(NamedTuple):
     norms: tuple[str | None, ...] = _BEFORE
     gates_attention: bool = False
     caps_scores: bool = False
+    clips: bool = False  # its queries, keys and values
     hides_placeholders: bool = False  # with a vision tower, it embeds an image's tokens and the like as padding
 
 
@@ -30,10 +31,10 @@ FAMILIES = {
     "smollm3": Family("SmolLM3"),
     "granite": Family("Granite"),
     "phi3": Family("Phi3"),
-    "olmo": Family("Olmo", "CENTRED"),
+    "olmo": Family("Olmo", "CENTRED", clips=True),
     "olmo2": Family("Olmo2", "IN_FLOAT32", _AFTER),
     "olmo3": Family("Olmo3", "IN_FLOAT32", _AFTER),
-    "olmoe": Family("Olmoe"),
+    "olmoe": Family("Olmoe", clips=True),
     "gemma": Family("Gemma", "PLUS_ONE"),
     "gemma2": Family("Gemma2", "PLUS_ONE", _AROUND, caps_scores=True),
     "gemma3": Family("Gemma3", "PLUS_ONE", _AROUND),
@@ -87,6 +88,11 @@ def finished_logits(model: tf.PreTrainedModel, logits: Tensor) -> Tensor:
     text = model.config.get_text_config(decoder=True)
     if text.model_type == "granite":
         return logits / text.logits_scaling
-    is_capped = text.model_type.startswith("gemma") and model.config.model_type != "gemma3"  # its multimodal class
-    cap = getattr(text, "final_logit_softcapping", None) if is_capped else None
+    cap = logit_cap(model) if model.config.model_type != "gemma3" else None  # its multimodal class applies none
     return logits if cap is None else torch.tanh(logits / cap) * cap
+
+
+def logit_cap(model: tf.PreTrainedModel) -> float | None:
+    """That of its decoder's config. Another family's class around that decoder may apply it or not."""
+    text = model.config.get_text_config(decoder=True)
+    return getattr(text, "final_logit_softcapping", None) if text.model_type.startswith("gemma") else None

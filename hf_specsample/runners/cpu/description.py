@@ -95,7 +95,7 @@ class Describer:
             query_norm=self.norm(parts.get("q_norm")),
             key_norm=self.norm(parts.get("k_norm")),
             value_norm=self.norm(parts.get("v_norm")),
-            clip=vars(self._config).get("clip_qkv") or 0,
+            clip=(self._family.clips and self._config.clip_qkv) or 0,
             is_gated=self._family.gates_attention,
             is_eager=is_eager,
             cap=(self._family.caps_scores and module.attn_logit_softcapping) or 0,

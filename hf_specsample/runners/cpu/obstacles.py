@@ -20,6 +20,8 @@ def in_architecture(model: tf.PreTrainedModel) -> str | None:
         return f"the kernels do not know the layers of {decoder.config.model_type}"
     if not compat.is_upstream(type(model).forward) or compat.attention_layers(model.config) is None:
         return "the model has a forward or layer types of its own"
+    if compat.logit_cap(model) and type(model).__module__ != type(decoder).__module__:
+        return "the kernels do not know whether it caps its logits"
 
     def fuse() -> None:
         with loading():

@@ -3,6 +3,7 @@
 import copy
 
 import accelerate
+import numpy as np
 import pytest
 import torch
 import transformers as tf
@@ -15,7 +16,7 @@ from ... import families, toys
 from ...clocks import priced
 from ...kernels.samples import DTYPES, VARIANTS, llama
 from ...oracle import COUPLED, GREEDY, SAMPLED, assert_same, plain, rewinds_every_cache, speculative
-from .reading import RECORDED, logits_of
+from .reading import RECORDED, cpu_runner, logits_of
 
 TODAYS = ["gemma2", "gemma3", "gemma4", "gemma4_moe", "phi3", "olmo3", "qwen3_moe", "qwen3_5", "qwen3_next"]
 TODAYS = [name for name in TODAYS if name in VARIANTS]
@@ -152,3 +153,28 @@ def test_offloaded_to_disk_it_runs_on_the_modules_with_a_4_bit_copy(name, tmp_pa
     assert torch.equal(speculative(target, None, config=SELF, **toys.prompts(9, 4), **SAMPLED), expected)
     stats = hf_specsample.last_stats(target)
     assert stats.runner.startswith("modules") and stats.drafters["the 4-bit copy"]
+
+
+@pytest.mark.parametrize("name", TODAYS)
+def test_no_buffer_has_two_strides_which_would_let_threads_write_over_each_other(name):
+    model = llama(name) if compat.routes_to_experts(llama(name)) else compat.base_model(families.adapted(llama(name)))
+    steps = cpu_runner(model, 1)._stack._steps
+    operands = np.concatenate([steps[part] for part in ("result", "source", "other", "extra")])
+    used = np.unique(operands[operands["stride"] > 0][["buffer", "stride"]])
+    assert len(used) == len(set(used["buffer"])) > 5
+
+
+def test_a_merged_lora_that_is_switched_off_leaves_the_weights():
+    target, inputs = families.adapted(llama()), dict(toys.prompts(9), **GREEDY)
+    expected = plain(llama(), **inputs)
+    for _ in range(2):  # the first call's self-check unmerges it too
+        target.merge_adapter()
+        with target.disable_adapter():
+            assert torch.equal(speculative(target, llama(), **inputs), expected)
+
+
+def test_a_cap_on_the_logits_is_not_guessed_for_another_familys_class():
+    vision = tf.CLIPVisionConfig(hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2)
+    config = tf.LlavaConfig(vision_config=vision, text_config=llama("gemma2", final_logit_softcapping=300.0).config)
+    target = toys.seeded(lambda: tf.LlavaForConditionalGeneration(config))
+    assert "whether it caps" in assert_same(target, target, seeds=[0], **toys.prompts(), **GREEDY).runner
