@@ -9,7 +9,7 @@ import transformers as tf
 
 from ..engine.request import Request
 from ..engine.scheduler import Job
-from ..runners import compat, obstacles
+from ..runners import caches, compat, obstacles
 from ..runners.base import Prepared
 from ..runners.cpu.swap import fast_kernels
 from ..runners.cuda.cudnn import without_cudnn
@@ -20,6 +20,7 @@ from .dispatch import inside_generate
 _MOST_ROWS = {True: 16, False: 128}  # on a CPU, whose passes are bound by arithmetic from there on, and elsewhere
 _SHARE_OF_FREE = 0.5
 _SPARE_TOKENS = 512  # of a row in a store
+_STATES = 3  # a recurrent layer's state and the rings of its latest updates take about as much as so many
 _SCORES = 64  # arrays of the vocabulary's size that a row may need at once
 
 
@@ -78,16 +79,16 @@ def rows_that_fit(request: Request, length: int) -> int:
     """Of `length` tokens each."""
     models = [compat.base_model(model) for model in (request.target, request.draft) if model is not None]
     device = compat.input_device(models[0])
-    row = sum(map(_bytes_a_token, models)) * (length + length // 8 + _SPARE_TOKENS)
+    slots = length + length // 8 + _SPARE_TOKENS
+    row = sum(caches.bytes_for(model, slots) + _STATES * _bytes_of_states(model) for model in models)
     row += 4 * _SCORES * compat.embedding_rows(models[0])
     return min(max(int(_SHARE_OF_FREE * free_bytes(device) / row), 1), _MOST_ROWS[device.type == "cpu"])
 
 
-def _bytes_a_token(model: Any) -> int:
-    """Of keys and values, as if no layer slid."""
-    values = 0
-    for layer in compat.layer_configs(model.config.get_text_config(decoder=True)):
-        heads = getattr(layer, "num_attention_heads", None) or 1
-        size = getattr(layer, "head_dim", None) or getattr(layer, "hidden_size", 0) // heads
-        values += 2 * size * (getattr(layer, "num_key_value_heads", None) or heads)
-    return values * model.dtype.itemsize
+def _bytes_of_states(model: Any) -> int:
+    """Of one row, in float32. Only a gated delta-net's are in the store."""
+    config = model.config.get_text_config(decoder=True)
+    if config.model_type not in compat.DELTA_NET_TYPES:
+        return 0
+    state = config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
+    return 4 * state * config.layer_types.count("linear_attention")

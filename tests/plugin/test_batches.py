@@ -1,6 +1,7 @@
 """`generate_batch`, against plain `generate` on one prompt at a time."""
 
 import gc
+import types
 
 import peft
 import pytest
@@ -16,6 +17,7 @@ from hf_specsample.runners.store import KVStore
 
 from .. import families, toys
 from ..clocks import priced
+from ..kernels import samples
 from ..oracle import CACHE, COUPLED, Tape, before_each_pass, both_modes, runner_of
 
 ENDS = dict(eos_token_id=list(range(3, 12)), max_new_tokens=16)
@@ -130,6 +132,17 @@ def test_the_batch_is_sized_to_the_free_memory(monkeypatch, free, rows):
     monkeypatch.setattr(jobs, "free_bytes", lambda device: free)  # a toy's row takes 0.16 MB, and as much for a draft
     target, draft = toys.pair()
     assert max(rows for rows, _ in shapes_of_passes(target, prompts(*[3] * 20), draft, max_new_tokens=4)) == rows
+
+
+@pytest.mark.skipif("qwen3_5" not in samples.VARIANTS, reason="its recurrent layers stay on the stock runner")
+def test_recurrent_states_count_against_the_free_memory(monkeypatch):
+    monkeypatch.setattr(jobs, "free_bytes", lambda device: 40_000_000)
+
+    def rows(size):
+        target = samples.llama("qwen3_5", linear_key_head_dim=size, linear_value_head_dim=size)
+        return jobs.rows_that_fit(types.SimpleNamespace(target=target, draft=None), 16)
+
+    assert (rows(32), rows(256)) == (8, 3)  # a row's keys and values count as 2.2 MB, and the larger state as 3.1 MB
 
 
 @pytest.mark.parametrize("bad", [[5] * 512, [], [5, toys.VOCAB], [-1]], ids=["long", "empty", "unknown", "negative"])
