@@ -16,7 +16,8 @@ from .texts import shared_length
 
 MOST_BYTES = 2 << 30  # for each model
 _SHARE_OF_FREE = 0.25
-_MOST_ENTRIES = 256
+# A draft saves only the texts that it drafted for, so a large cache of its own would fill over thousands of requests.
+_MOST_ENTRIES = {"target": 128, "draft": 16}
 
 
 class Entry(NamedTuple):
@@ -29,7 +30,7 @@ class Entry(NamedTuple):
 class PrefixCache:
     """The least recently used goes first."""
 
-    def __init__(self, *, most_bytes: int = sys.maxsize, most_entries: int = _MOST_ENTRIES) -> None:
+    def __init__(self, *, most_bytes: int = sys.maxsize, most_entries: int = _MOST_ENTRIES["target"]) -> None:
         self._most_bytes, self._most_entries = most_bytes, most_entries
         self._entries: list[Entry] = []  # the latest to be used comes last
 
@@ -80,5 +81,5 @@ def prefixes_of(model: nn.Module, *others: nn.Module, role: str = "target") -> P
     with lock():
         if role not in kept or kept[role][0] != state:
             kept.pop(role, None)  # so that it counts as free
-            kept[role] = state, new_prefixes(model)
+            kept[role] = state, new_prefixes(model, most_entries=_MOST_ENTRIES[role])
         return kept[role][1]

@@ -105,6 +105,15 @@ def test_memory_stays_within_the_bound(monkeypatch):
     assert sum(store.size for store in stores() if store not in before) <= 30_000
 
 
+def test_a_draft_keeps_fewer_texts_than_a_target():
+    model, texts = toys.causal_lm(), [np.full(4, token) for token in range(200)]
+    for role, most in dict(target=128, draft=16).items():
+        cache = prefixes.prefixes_of(model, role=role)
+        for tokens in texts:
+            cache.put(tokens, "held", 1)
+        assert sum(bool(cache.shared(tokens)) for tokens in texts) == most
+
+
 def test_disable_frees_the_targets_and_the_drafts():
     target, draft = toys.pair()
     before = stores()
