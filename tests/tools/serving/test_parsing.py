@@ -159,13 +159,45 @@ def test_what_a_template_drops_is_refused(template, fields, name):
         dict(type="number", multipleOf=0.5),
         dict(type="string", pattern="a+", maxLength=2),
         dict(anyOf=[dict(type="integer")], minimum=3),
+        dict(type="string", pattern="(?!a)."),
+        dict(type="string", format="email", pattern="a"),
+        dict(type="integer", multipleOf=3, minimum=5),
+        dict(type="integer", multipleOf=5000),
+        dict(enum=[1, 5], minimum=3),
+        dict(anyOf=[dict(type="integer")], allOf=[dict(minimum=3)]),
+        dict(type="object", required=["a"], patternProperties=dict(a=dict(type="integer"))),
+        dict(type="object", maxProperties=2),
+        dict(type="array", contains=False),
         {"$ref": "other.json"},
+        {"$ref": "#anchor"},
     ],
     ids=str,
 )
 def test_a_schema_that_would_not_be_enforced_is_refused(schema):
     with pytest.raises(ApiError, match="cannot enforce"):
         enforceable(dict(type="object", properties={"not": dict(type="array", items=schema)}), "schema")
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (dict(minimum=3), "4", "1"),
+        (dict(maxItems=1), "[1]", "[1, 2]"),
+        (dict(type="string", anyOf=[dict(maxLength=1), dict(const="abc")]), '"abc"', '"ab"'),
+        (dict(type=["integer", "null"], enum=[1, None, "a"]), "null", '"a"'),
+        ({"$defs": dict(a=dict(pattern="^a$")), "$ref": "#/$defs/a"}, '"a"', '"b"'),
+    ],
+    ids=str,
+)
+def test_a_bound_holds_wherever_its_type_is_given(schema, good, bad):
+    wanted = dict(type="json_schema", json_schema=dict(name="a", schema=schema))
+    assert parsed(f"{good}</s>", response_format=wanted)[1] == good
+    assert parsed(f"{bad}</s>", response_format=wanted) == "forbidden"
+
+
+def test_a_schema_that_would_take_long_to_compile_is_refused():
+    with pytest.raises(ApiError, match="120,000 characters"):
+        enforceable(dict(enum=list(range(50_000))), "schema")
 
 
 def test_a_required_property_need_not_be_declared():
