@@ -4,11 +4,12 @@ import asyncio
 import hmac
 import ipaddress
 import socket
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .errors import ApiError
@@ -55,9 +56,10 @@ class Gate:
         self._requests = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_work, body = scope["method"] == "POST", _Body(receive)
+        is_work, headers = scope["method"] == "POST", Headers(scope=scope)
+        body = _Body(receive, int(headers.get("content-length", 0)))
         try:
-            self._access.check(Headers(scope=scope), scope["path"])
+            self._access.check(headers, scope["path"])
             if is_work and self._requests >= (most := self._access.most_requests):
                 raise ApiError(None, f"the server has {most} requests already; see --max-requests", 429)
             self._requests += is_work
@@ -66,9 +68,7 @@ class Gate:
             finally:
                 self._requests -= is_work
         except ApiError as error:
-            async for _ in body.chunks():  # a client that is still sending would see a broken pipe, and not the status
-                pass
-            await error.response()(scope, receive, send)
+            await body.refuse(error.response(), send)
 
     async def _until_hang_up(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         messages: asyncio.Queue[Message] = asyncio.Queue()
@@ -85,23 +85,29 @@ class Gate:
 
 
 class _Body:
-    def __init__(self, receive: Receive) -> None:
-        self._receive, self._has_more = receive, True
-
-    async def chunks(self) -> AsyncIterator[bytes]:
-        """Those that are left."""
-        while self._has_more:
-            message = await self._receive()
-            self._has_more = message.get("more_body", False)
-            yield message.get("body", b"")
+    def __init__(self, receive: Receive, announced: int) -> None:
+        self._receive, self._announced, self._has_more = receive, announced, True
 
     async def read(self, most_bytes: int) -> bytes:
         body = bytearray()
-        async for chunk in self.chunks():
-            body += chunk
-            if len(body) > most_bytes:
-                raise ApiError(None, f"the body is larger than {most_bytes:,} bytes; see --max-body-size", 413)
-        return bytes(body)
+        while max(len(body), self._announced) <= most_bytes:
+            if not self._has_more:
+                return bytes(body)
+            body += await self._chunk()
+        raise ApiError(None, f"the body is larger than {most_bytes:,} bytes; see --max-body-size", 413)
+
+    async def refuse(self, response: Response, send: Send) -> None:
+        """At once. The connection stays until the rest has come, or a client would see only a broken pipe."""
+        await send(dict(type="http.response.start", status=response.status_code, headers=response.raw_headers))
+        await send(dict(type="http.response.body", body=response.body, more_body=True))
+        while self._has_more:
+            await self._chunk()
+        await send(dict(type="http.response.body"))
+
+    async def _chunk(self) -> bytes:
+        message = await self._receive()
+        self._has_more = message.get("more_body", False)
+        return message.get("body", b"")
 
 
 def _name_in(url: str) -> str:

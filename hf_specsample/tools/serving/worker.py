@@ -161,8 +161,10 @@ class Worker:
             scheduler.step(is_awaited=True)
         except Exception as error:  # in a pass, which is no one row's fault; the store is not to be trusted
             self._scheduler = None
+            failure = RuntimeError(f"a pass failed with {error!r}")  # even a ValueError is no client's fault
+            failure.__cause__ = error
             for rows in self._running:
-                rows.fail(error)
+                rows.fail(failure)
         for rows, reply in list(self._running.items()):
             if rows.done or reply.is_over:
                 reply.counts.cached = scheduler.cached_tokens(rows)

@@ -1,5 +1,7 @@
 """Who may call the server, and what the command line refuses."""
 
+import contextlib
+import http.client
 import json
 import socket
 
@@ -55,11 +57,28 @@ def test_a_refusal_has_openais_shape(server, path, body, headers, status):
     assert answer == status and json.loads(text)["error"].keys() == {"message", "type", "param", "code"}
 
 
+def test_a_large_body_is_refused_before_it_is_sent(server):
+    with contextlib.closing(http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60)) as connection:
+        connection.request("POST", CHAT, headers={"Content-Length": str(10**10)})
+        response = connection.getresponse()
+        assert response.status == 413 and b"--max-body-size" in response.read()
+
+
+def test_a_large_body_of_no_stated_length_is_refused(server):
+    with contextlib.closing(http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60)) as connection:
+        for chunks, status in [([b" " * 10**6] * 20, 413), ([json.dumps(BODY).encode()], 200)]:
+            connection.request("POST", CHAT, iter(chunks))
+            response = connection.getresponse()
+            assert response.status == status and json.load(response)
+
+
 def test_a_stream_ends_with_done_and_is_counted(server):
-    tokens = server.metric("completion_tokens_total")
+    requests = f'requests_total{{route="{CHAT}",status="200"}}'
+    server.ask()
+    tokens, before = server.metric("completion_tokens_total"), server.metric(requests)
     assert server.fetch(CHAT, BODY | dict(stream=True), Host="localhost:1")[1].endswith("}\n\ndata: [DONE]\n\n")
     assert server.metric("completion_tokens_total") == tokens + 2
-    assert server.metric(f'requests_total{{route="{CHAT}",status="200"}}') == 1
+    assert server.metric(requests) == before + 1
 
 
 def test_a_key_and_a_page_that_is_allowed(folder, monkeypatch):

@@ -4,6 +4,7 @@ import json
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import openai
 import pytest
@@ -73,9 +74,10 @@ def test_a_reply_that_fails_costs_the_others_nothing(server, monkeypatch, surviv
         assert last.type == "response.failed" and text_of(other) == plain(max_new_tokens=300)
 
 
-def test_the_server_outlives_a_pass_that_fails(server, monkeypatch, survived):
+@pytest.mark.parametrize("error", [MemoryError, ValueError])
+def test_the_server_outlives_a_pass_that_fails(server, monkeypatch, survived, error):
     with monkeypatch.context() as patch, pytest.raises(openai.InternalServerError):
-        patch.setattr(Target, "score", lambda *_: 1 / 0)
+        patch.setattr(Target, "score", mock.Mock(side_effect=error))
         server.ask()
     assert text_of(server.ask()) == plain()
 
