@@ -1,6 +1,5 @@
 """From a conversation to a prompt. What the chat template would drop is refused."""
 
-import contextlib
 import inspect
 import re
 import secrets
@@ -12,6 +11,7 @@ import jinja2
 from ...runners import compat
 from .errors import ApiError
 from .formats import Format
+from .media import Media
 from .messages import Message, content_for, for_template
 from .replies import Prompt
 from .served import Served
@@ -29,8 +29,8 @@ def prompt_for(served: Served, messages: Sequence[Message], form: Format, values
         except (jinja2.TemplateError, ValueError, TypeError, LookupError) as error:
             raise ApiError(param, f"the model's chat template or processor refuses it: {error}") from None
 
-    with contextlib.ExitStack() as ending:
-        turns = [for_template(served, message, f"{param}[{index}]", ending) for index, message in enumerate(messages)]
+    with Media() as media:
+        turns = [for_template(served, message, f"{param}[{index}]", media) for index, message in enumerate(messages)]
         text = render(turns)
         served.require_short(text, param)
         if form.offered and text == render(turns, tools=None):

@@ -56,7 +56,7 @@ class GenerationConfig(Fields):
     min_new_tokens: Count | None = None
     eos_token_id: Annotated[list[Count], _LISTED] | None = None
     suppress_tokens: list[Count] | None = None
-    bad_words_ids: list[list[Count]] | None = None
+    bad_words_ids: Annotated[list[list[Count]], Field(min_length=1)] | None = None
     stop_strings: Stops | None = None
     speculative_config: dict[str, Any] = {}
     # A saved config has these too. They change no reply.

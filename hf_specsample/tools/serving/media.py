@@ -17,7 +17,8 @@ from .errors import ApiError
 
 _MOST_BYTES = 32 << 20  # of a download
 _PATIENCE = 20  # seconds, for the same
-_MOST_PIXELS = 64 << 20
+_MOST_PARTS = 128  # in a request
+_MOST_PIXELS = 256_000_000  # the same
 _LOW_DETAIL = (512, 512)
 _LONGEST_SOUND = 2 * 3600  # seconds
 _BLOCK = 1 << 16  # frames
@@ -43,17 +44,43 @@ def content_of(url: str, param: str, *, allows_urls: bool) -> bytes:
         raise ApiError(param, f"it could not be fetched: {error}") from None
 
 
-def image_in(content: bytes, param: str, *, is_small: bool) -> Any:
-    try:
-        image: Any = Image.open(io.BytesIO(content), formats=_IMAGE_FORMATS)
-        if image.width * image.height > _MOST_PIXELS:
-            raise ApiError(param, f"the image has more than {_MOST_PIXELS:,} pixels")
-        image = ImageOps.exif_transpose(image).convert("RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-        raise ApiError(param, f"it cannot be read as one of {', '.join(_IMAGE_FORMATS)}") from None
-    if is_small:
-        image.thumbnail(_LOW_DETAIL)
-    return image
+class Media(contextlib.ExitStack):
+    """Those of one request. They have one limit together, as a few bytes may unpack to a large image."""
+
+    _room = 1.0  # the share of the limit that is left
+
+    def image(self, content: bytes, param: str, *, is_small: bool) -> Any:
+        try:
+            image: Any = Image.open(io.BytesIO(content), formats=_IMAGE_FORMATS)
+            self._take(image.width * image.height / _MOST_PIXELS, param)
+            image = ImageOps.exif_transpose(image).convert("RGB")
+        except Image.DecompressionBombError:
+            raise ApiError(param, "the image has too many pixels") from None
+        except (OSError, ValueError, SyntaxError):
+            raise ApiError(param, f"it cannot be read as one of {', '.join(_IMAGE_FORMATS)}") from None
+        if is_small:
+            image.thumbnail(_LOW_DETAIL)
+        return image
+
+    def sound(self, content: bytes, param: str, rate: int) -> np.ndarray:
+        sound = sound_in(content, param, rate)
+        self._take(len(sound) / rate / _LONGEST_SOUND, param)
+        return sound
+
+    def video(self, content: bytes, param: str) -> str:
+        """The path of a copy that lasts as long as this context, as transformers decodes a video only from a file."""
+        if content[4:8] != b"ftyp" and not content.startswith(b"\x1a\x45\xdf\xa3"):  # a playlist may name other files
+            raise ApiError(param, "it is neither MP4 nor WebM")
+        self._take(0, param)
+        path = Path(self.enter_context(tempfile.TemporaryDirectory())) / "video"
+        path.write_bytes(content)
+        return str(path)
+
+    def _take(self, share: float, param: str) -> None:
+        self._room -= max(share, 1 / _MOST_PARTS)
+        if self._room < 0:
+            limits = f"{_MOST_PARTS} images, sounds and videos, {_MOST_PIXELS:,} pixels or {_LONGEST_SOUND:,} seconds"
+            raise ApiError(param, f"a request may have {limits} in all")
 
 
 def sound_in(content: bytes, param: str, rate: int) -> np.ndarray:
@@ -73,18 +100,9 @@ def sound_in(content: bytes, param: str, rate: int) -> np.ndarray:
     except soundfile.LibsndfileError:
         raise ApiError(param, "it cannot be read as WAV, FLAC, MP3, Ogg or AIFF") from None
     sound = np.concatenate([*parts, stream.resample_chunk(np.zeros(0, np.float32), last=True)])
-    if not len(sound):
-        raise ApiError(param, "there is no sound in it")
+    if not len(sound) or not np.isfinite(sound).all():
+        raise ApiError(param, "it has no samples, or some that are not numbers")
     return sound
-
-
-def video_in(content: bytes, param: str, ending: contextlib.ExitStack) -> str:
-    """The path of a copy that lasts until `ending`, as transformers decodes a video only from a file."""
-    if content[4:8] != b"ftyp" and not content.startswith(b"\x1a\x45\xdf\xa3"):  # a playlist could name other files
-        raise ApiError(param, "it is neither MP4 nor WebM")
-    path = Path(ending.enter_context(tempfile.TemporaryDirectory())) / "video"
-    path.write_bytes(content)
-    return str(path)
 
 
 def _fetched(url: str) -> bytes:

@@ -9,10 +9,10 @@ import pydantic
 from openai.types.chat import ChatCompletionContentPartRefusalParam, ChatCompletionContentPartTextParam
 from openai.types.chat.chat_completion_content_part_input_audio_param import InputAudio
 
-from . import media
 from .errors import ApiError
 from .fields import Fields
 from .grammars import CALL, END_OF_CALL
+from .media import Media, content_of
 from .served import Served
 
 _PROCESSORS = dict(image="image_processor", video="video_processor", audio="feature_extractor")
@@ -69,18 +69,19 @@ class Message(Echoed):
     @classmethod
     def _whole(cls, given: Any) -> Any:
         if isinstance(given, dict):
-            if lost := [name for name in ("audio", "function_call") if given.get(name) is not None]:
+            is_echo = given.get("role") == "assistant"
+            unread = ("audio", "function_call") if is_echo else given.keys() - cls.model_fields.keys()
+            if lost := [name for name in unread if given.get(name) is not None]:
                 raise ValueError(f"this server does not support {lost[0]}")
-            if given.get("content") is None and given.get("role") != "assistant":
+            if given.get("content") is None and not is_echo:
                 raise ValueError("it has no content")
         return given
 
 
-def for_template(served: Served, message: Message, param: str, ending: contextlib.ExitStack) -> dict[str, Any]:
-    """Any file that it needs lasts until `ending`."""
+def for_template(served: Served, message: Message, param: str, media: Media) -> dict[str, Any]:
     content = message.content or message.refusal or ""
     given = [dict(type="text", text=content)] if isinstance(content, str) else content
-    parts = [_part(served, part, f"{param}.content[{index}]", ending) for index, part in enumerate(given)]
+    parts = [_part(served, part, f"{param}.content[{index}]", media) for index, part in enumerate(given)]
     turn = message.model_dump(include={"role", "name", "reasoning_content", "tool_call_id"}, exclude_none=True)
     turn["role"] = "system" if message.role == "developer" else message.role
     if calls := [_call(call, f"{param}.tool_calls[{index}]") for index, call in enumerate(message.tool_calls)]:
@@ -107,7 +108,7 @@ def _call(call: ToolCall, param: str) -> dict[str, Any]:
     return dict(id=call.id, type="function", function=dict(name=call.function.name, arguments=arguments))
 
 
-def _part(served: Served, part: Any, param: str, ending: contextlib.ExitStack) -> dict[str, Any]:
+def _part(served: Served, part: Any, param: str, media: Media) -> dict[str, Any]:
     if not isinstance(part, Medium):
         return dict(type="text", text=part[part["type"]])
     kind = part.type.removeprefix("input_").partition("_")[0]
@@ -118,9 +119,9 @@ def _part(served: Served, part: Any, param: str, ending: contextlib.ExitStack) -
         raise ApiError(param, "it is missing")
     if not isinstance(given, Link):
         given = Link(url=given if isinstance(given, str) else f"data:;base64,{given['data']}")
-    content = media.content_of(given.url, param, allows_urls=served.allows_urls)
+    content = content_of(given.url, param, allows_urls=served.allows_urls)
     if kind == "image":
-        return dict(type=kind, image=media.image_in(content, param, is_small=given.detail == "low"))
+        return dict(type=kind, image=media.image(content, param, is_small=given.detail == "low"))
     if kind == "audio":
-        return dict(type=kind, audio=media.sound_in(content, param, processor.sampling_rate))
-    return dict(type=kind, video=media.video_in(content, param, ending))
+        return dict(type=kind, audio=media.sound(content, param, processor.sampling_rate))
+    return dict(type=kind, video=media.video(content, param))

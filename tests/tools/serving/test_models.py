@@ -7,6 +7,7 @@ import http.server
 import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -130,6 +131,10 @@ def test_images(vision, allows_urls):
         for url in bad + [f"{web}/a.png"] * (not allows_urls):
             with refused("messages[0].content[0].image_url"):
                 look(url)
+        with refused("content[128].image_url: a request may have"):
+            server.ask([dict(type="image_url", image_url=f"data:;base64,{data.decode()}")] * 129)
+        with mock.patch("hf_specsample.tools.serving.media._MOST_PIXELS", 40), refused("content[2].image_url"):
+            server.ask([dict(type="image_url", image_url=f"data:;base64,{data.decode()}")] * 3)
         assert look(f"{web}/a.png") == expected if allows_urls else not fetched
         assert text_of(server.ask("What", chat_template_kwargs=dict(mood="?"))) == text_of(server.ask("What?"))
         for values in (dict(images=bad[0]), dict(processor_kwargs=dict(images=bad[0]))):
@@ -184,5 +189,7 @@ def test_whisper():
         for field, value in dict(language="xx", file=("a.wav", b"noise"), timestamp_granularities=["word"]).items():
             with refused(field):
                 create(**dict(file=wav(short)) | {field: value})
+        with refused("file"):
+            create(file=wav(short * np.nan))
         with refused("model"):
             server.ask()
