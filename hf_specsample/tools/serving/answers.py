@@ -9,7 +9,7 @@ from typing import Any
 
 from .errors import ApiError
 from .fields import TextRequest
-from .replies import Reply, total
+from .replies import Reply
 from .served import Served
 from .tasks import Task
 
@@ -59,19 +59,23 @@ class Choices(Answer):
 
     def with_usage(self, kind: str, *choices: Json) -> Json:
         firsts = self.tasks[:: self._n]
-        prompt, written = total(firsts, "prompt"), total(self.tasks, "tokens")
+        prompt, written = _total(firsts, "prompt"), _total(self.tasks, "tokens")
         usage = dict(
             prompt_tokens=prompt,
             completion_tokens=written,
             total_tokens=prompt + written,
-            prompt_tokens_details=dict(cached_tokens=total(firsts, "cached")),
+            prompt_tokens_details=dict(cached_tokens=_total(firsts, "cached")),
             completion_tokens_details=dict(
-                reasoning_tokens=total(self.tasks, "reasoning"),
-                accepted_prediction_tokens=total(self.tasks, "repeated"),
-                rejected_prediction_tokens=total(self.tasks, "not_repeated"),
+                reasoning_tokens=_total(self.tasks, "reasoning"),
+                accepted_prediction_tokens=_total(self.tasks, "repeated"),
+                rejected_prediction_tokens=_total(self.tasks, "not_repeated"),
             ),
         )
         return self.chunk(kind, *choices) | dict(usage=usage)
+
+
+def _total(replies: Sequence[Reply], count: str) -> int:
+    return sum(getattr(reply.counts, count) for reply in replies)
 
 
 def new_id(prefix: str) -> str:

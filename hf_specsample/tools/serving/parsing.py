@@ -24,6 +24,7 @@ class Delta(NamedTuple):
     text: str  # for a call, all of its arguments
     name: str = ""  # of the function
     logprobs: Sequence[Logprob] = ()
+    offsets: Sequence[int] = ()  # in the reply's text, of each of those tokens
 
 
 class Syntax(NamedTuple):
@@ -58,17 +59,13 @@ def kind_of(field: str | None) -> str | None:
 class Parser:
     """A call that is cut short or malformed comes out as content, so that no client runs it."""
 
-    def __init__(self, syntax: Syntax) -> None:
-        self._syntax, self._parser = syntax, syntax.parser()
+    def __init__(self, syntax: Syntax, clean: Callable[[str], str]) -> None:
+        """`clean` takes out of a text what may be a delimiter, and is no content."""
+        self._syntax, self._parser, self._clean = syntax, syntax.parser(), clean
         self.kind = kind_of(syntax.open_field())  # of the open region
         self.is_over = False
         self._unsent = ""
         self._previous = self.kind  # the kind of the latest delta
-        self._specials: set[str] = set()
-
-    def note_special(self, spelling: str) -> None:
-        """That of a special token, which may be a delimiter and is no content."""
-        self._specials.add(spelling)
 
     def feed(self, text: str) -> list[Delta]:
         self._unsent += text
@@ -101,8 +98,7 @@ class Parser:
                 self._unsent, self._previous = self._unsent.rpartition(END_OF_THINKING)[2], REASONING
 
     def _text(self, kind: str, text: str) -> Iterator[Delta]:
-        for special in self._specials:
-            text = text.replace(special, "")
+        text = self._clean(text)
         if self._previous not in (None, kind):  # white space parts the regions
             text = text.lstrip()
         if text:

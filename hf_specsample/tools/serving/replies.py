@@ -1,8 +1,8 @@
 """One choice of a request: its prompt and settings, and its tokens as they turn into text."""
 
-import operator
+import functools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -56,11 +56,13 @@ class Reply(Task):
         self.finish_reason: str | None = None
         self._model, self._specials, self._ends = served.model, served.specials, plan.ends
         self._pieces, self._stops = Pieces(served.tokenizer), Stops(plan.stops)
-        self._parser = prompt.syntax and Parser(prompt.syntax)
-        self._has_called = False
-        self._waiting: deque[tuple[int, Logprob]] = deque()  # each with the place at which its token's text begins
+        self._spelt: set[str] = set()  # special tokens in the text, for the parser or the stop strings to find
+        self._clean = functools.partial(_without, self._spelt)
+        self._parser = prompt.syntax and Parser(prompt.syntax, self._clean)
+        self._kinds: set[str] = set()  # of the deltas so far
+        self._waiting: deque[tuple[int, int, Logprob]] = deque()  # each after the start and end of its token's text
         self._written = self._released = 0  # characters
-        for token in prompt.ids[-_LEAD_IN:] if prompt.is_continued else ():
+        for token in _lead_in(served.tokenizer, prompt.ids) if prompt.is_continued else ():
             self._pieces.add(token)
 
         self._logprobs = None
@@ -111,12 +113,13 @@ class Reply(Task):
         self.counts.reasoning += self._parser is not None and self._parser.kind == REASONING
         if token in self._ends:
             return self._close("stop")
-        if self._logprobs is not None:
-            self._waiting.append((self._written, self._logprobs.of(token)))
         piece = self._pieces.add(token)
-        if self._parser is not None and token in self._specials:  # `Pieces` leaves it out
-            self._parser.note_special(self._specials[token])
-            piece += self._specials[token]
+        if special := self._specials.get(token):  # `Pieces` leaves it out
+            if self._parser is not None or self._stops.mentions(special):
+                self._spelt.add(special)
+                piece += special
+        elif self._logprobs is not None:
+            self._waiting.append((self._written, self._written + len(piece), self._logprobs.of(token)))
         self._written += len(piece)
         self._release(self._stops.feed(piece))
         if self._stops.is_met or (self._parser is not None and self._parser.is_over):
@@ -143,26 +146,42 @@ class Reply(Task):
         is_cut = reason == "length" and not self._stops.is_met
         if self._parser is not None:
             self._send(self._parser.end(is_cut=is_cut))
-        self.finish_reason = "length" if is_cut else "tool_calls" if self._has_called else "stop"
+        self.finish_reason = "length" if is_cut else "tool_calls" if TOOL_CALLS in self._kinds else "stop"
 
     def _release(self, text: str) -> None:
         self._released += len(text)
-        if text:
-            self._send([Delta(CONTENT, text)] if self._parser is None else self._parser.feed(text))
+        if self._parser is not None:
+            self._send(self._parser.feed(text))
+        elif text := self._clean(text):
+            self._send([Delta(CONTENT, text)])
 
     def _send(self, deltas: list[Delta]) -> None:
         for delta in deltas:
-            logprobs = []
+            # Before a parsed content come delimiters, which make no delta.
+            first = self._released - len(delta.text) if self._parser and CONTENT not in self._kinds else 0
+            logprobs, offsets = [], []
             while self._waiting and self._waiting[0][0] < self._released:
-                logprobs.append(self._waiting.popleft()[1])
-            self._has_called |= delta.kind == TOOL_CALLS
-            self.send(delta._replace(logprobs=logprobs) if delta.kind == CONTENT else delta)
+                start, end, logprob = self._waiting.popleft()
+                if delta.kind == CONTENT and (start >= first or end > first):
+                    logprobs.append(logprob)
+                    offsets.append(start)
+            self._kinds.add(delta.kind)
+            self.send(delta._replace(logprobs=logprobs, offsets=offsets))
 
 
 def replies_to(plan: Plan, *prompts: Prompt) -> list[Reply]:
     return [Reply(plan, prompt, seed) for prompt in prompts for seed in plan.seeds()]
 
 
-def total(replies: Sequence[Reply], name: str) -> int:
-    """Of one of their `Counts`."""
-    return sum(map(operator.attrgetter(f"counts.{name}"), replies))
+def _lead_in(tokenizer: Any, ids: list[int]) -> list[int]:
+    """`Pieces` would hold back an end that looks like half a character, and give it out as the reply's."""
+    ids = ids[-_LEAD_IN:]
+    while tokenizer.decode(ids, skip_special_tokens=True).endswith("\N{REPLACEMENT CHARACTER}"):
+        ids.pop()
+    return ids
+
+
+def _without(parts: Iterable[str], text: str) -> str:
+    for part in parts:
+        text = text.replace(part, "")
+    return text

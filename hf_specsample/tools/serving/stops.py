@@ -10,6 +10,9 @@ class Stops:
         self.held = ""  # it may be the beginning of one
         self.is_met = False
 
+    def mentions(self, text: str) -> bool:
+        return any(text in string for string in self._strings)
+
     def feed(self, piece: str) -> str:
         """What is now sure to come before any of them."""
         text, self.held = self.held + piece, ""

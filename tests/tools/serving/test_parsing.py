@@ -8,11 +8,13 @@ import torch
 
 from hf_specsample.tools.serving.errors import ApiError
 from hf_specsample.tools.serving.routes.chat import ChatAnswer
+from hf_specsample.tools.serving.routes.completions import CompletionAnswer
 from hf_specsample.tools.serving.schemas import enforceable
 from hf_specsample.tools.serving.served import Served
 from hf_specsample.tools.serving.stops import Stops
 
 from ... import toys
+from ..text.tokenizers import byte_tokenizer
 from .models import LAMP, TEMPLATE, TOOLS
 
 pytest.importorskip("transformers", minversion="5.25")
@@ -44,18 +46,24 @@ def answer_to(template=TEMPLATE, response_template=None, family="llama", **field
     return ChatAnswer(served, json.dumps(body).encode()), tokenizer
 
 
-def parsed(text, *args, **fields):
-    """The reasoning, the content, the calls and the reason. The text must keep to the request's grammar."""
-    answer, tokenizer = answer_to(*args, **fields)
-    (reply,), ids = answer.tasks, tokenizer.encode(text)
+def choice_of(answer, ids):
+    """None unless the `ids` keep to the request's grammar."""
+    (reply,) = answer.tasks
     reply.send = lambda delta: list(answer.add(0, delta))
     for count, token in enumerate(ids):
-        scores = reply.settings["logits_processor"](torch.tensor([[0, *ids[:count]]]), torch.zeros(1, toys.VOCAB))
+        scores = reply.settings["logits_processor"](torch.tensor([[0, *ids[:count]]]), torch.zeros(1, 256))
         if scores[0, token] < 0:
-            return "forbidden"
+            return None
         reply.put(torch.tensor([token]))
     reply.finish()
-    (choice,) = answer.whole()["choices"]
+    return answer.whole()["choices"][0]
+
+
+def parsed(text, *args, **fields):
+    """The reasoning, the content, the calls and the reason."""
+    answer, tokenizer = answer_to(*args, **fields)
+    if (choice := choice_of(answer, tokenizer.encode(text))) is None:
+        return "forbidden"
     message = choice["message"]
     calls = [tuple(call["function"].values()) for call in message.get("tool_calls", ())]
     return message.get("reasoning_content"), message["content"], calls, choice["finish_reason"]
@@ -204,6 +212,26 @@ def test_a_required_property_need_not_be_declared():
     wanted = dict(type="json_schema", json_schema=dict(name="a", schema=dict(type="object", required=["not"])))
     assert parsed('{"not": [1]}</s>', response_format=wanted)[1] == '{"not": [1]}'
     assert parsed("{}", response_format=wanted) == "forbidden"
+
+
+@pytest.mark.parametrize("tools", [[], TOOLS], ids=["plain", "parsed"])
+def test_a_stop_string_may_hold_a_special_token(tools):
+    assert parsed("a<s>bc<s>user: d", stop="<s>user", tools=tools)[1:] == ("abc", [], "stop")
+
+
+@pytest.mark.parametrize("text", ["<think>Hm</think>\n\nY<s>es</s>", "<think></think>Yes<s></s>", f"Yes\n{CALL}</s>"])
+def test_logprobs_are_those_of_the_content(text):
+    answer, tokenizer = answer_to(THINKS, logprobs=True, tools=TOOLS)
+    choice = choice_of(answer, tokenizer.encode(text))
+    assert "".join(entry["token"] for entry in choice["logprobs"]["content"]) == choice["message"]["content"] == "Yes"
+
+
+@pytest.mark.parametrize("prompt", ["a", "é", "\N{REPLACEMENT CHARACTER}"])
+def test_characters_of_several_tokens_in_a_completion(prompt):
+    served = Served(toys.causal_lm(vocab_size=256), tokenizer := byte_tokenizer(), ["toy"])
+    answer = CompletionAnswer(served, json.dumps(dict(prompt=prompt, logprobs=0, stop="本語")).encode())
+    choice = choice_of(answer, tokenizer.encode("日aé本語b"))
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("日aé", [1, 1, 1, 2, 3, 3])
 
 
 def test_stops_cut_where_a_search_of_the_whole_text_would():

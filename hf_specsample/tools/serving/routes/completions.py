@@ -46,34 +46,32 @@ class CompletionAnswer(Choices):
         self._has_logprobs = request.logprobs is not None
         self._deltas = [[Delta(CONTENT, text)] if request.echo else [] for text in texts]
         self._starts = list(map(len, texts))  # offsets count from the prompt's start
-        self._offsets = list(self._starts)
 
     def opening(self) -> Iterator[Json]:
         for index, deltas in enumerate(self._deltas):
             if deltas:
-                yield self.chunk(_KIND, self._choice(index, deltas, 0))
+                yield self.chunk(_KIND, self._choice(index, deltas))
 
     def add(self, index: int, result: Delta | None) -> Iterator[Json]:
-        deltas, offset = [] if result is None else [result], self._offsets[index]
+        deltas = [] if result is None else [result]
         self._deltas[index] += deltas
-        self._offsets[index] += sum(len(entry["token"]) for delta in deltas for entry in delta.logprobs)
-        yield self.chunk(_KIND, self._choice(index, deltas, offset, is_last=result is None))
+        yield self.chunk(_KIND, self._choice(index, deltas, is_last=result is None))
 
     def closing(self) -> list[Json | str]:
         return self.last_chunks(_KIND)
 
     def whole(self) -> Json:
-        parts = enumerate(zip(self._deltas, self._starts, strict=True))
-        return self.with_usage(_KIND, *(self._choice(index, *part, is_last=True) for index, part in parts))
+        choices = [self._choice(index, deltas, is_last=True) for index, deltas in enumerate(self._deltas)]
+        return self.with_usage(_KIND, *choices)
 
-    def _choice(self, index: int, deltas: list[Delta], offset: int, *, is_last: bool = False) -> Json:
-        logprobs: Json = dict(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=[])
-        for entry in (entry for delta in deltas for entry in delta.logprobs):
-            logprobs["tokens"].append(entry["token"])
-            logprobs["token_logprobs"].append(entry["logprob"])
-            logprobs["top_logprobs"].append({one["token"]: one["logprob"] for one in (*entry["top_logprobs"], entry)})
-            logprobs["text_offset"].append(offset)
-            offset += len(entry["token"])
+    def _choice(self, index: int, deltas: list[Delta], *, is_last: bool = False) -> Json:
+        entries = [entry for delta in deltas for entry in delta.logprobs]
+        logprobs = dict(
+            tokens=[entry["token"] for entry in entries],
+            token_logprobs=[entry["logprob"] for entry in entries],
+            top_logprobs=[{one["token"]: one["logprob"] for one in (*own["top_logprobs"], own)} for own in entries],
+            text_offset=[self._starts[index] + offset for delta in deltas for offset in delta.offsets],
+        )
         return dict(
             index=index,
             text="".join(delta.text for delta in deltas),
