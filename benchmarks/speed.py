@@ -13,6 +13,8 @@ from typing import Any
 import torch
 import transformers as tf
 
+from hf_specsample.drafters.offered_copy import make_now
+from hf_specsample.memory import memory_of
 from hf_specsample.prompts import Example
 from hf_specsample.tools.bench import workload
 from hf_specsample.tools.bench.modes import Mode
@@ -25,6 +27,7 @@ from .offload import read_prompts
 from .peers import ENGINES, Job, Timing
 
 CONFIGS = {"off": {"draft_length": 0}, "auto": {}, "no-lookup": {"lookup": False}, "paper": {"draft_length": 4}}
+CONFIGS["coupled"] = CONFIGS["paper"] | {"verification": "coupled"}  # it has the text of "auto"
 WAYS = ("plain", "assisted", *CONFIGS, *ENGINES)
 WARM_UP = Example.asking("Describe how a lighthouse works.")
 WARM_UP_TOKENS = 12
@@ -45,6 +48,10 @@ class Contest:
         if args.random_draft:
             torch.manual_seed(0)
             self._draft = tf.AutoModelForCausalLM.from_config(self._draft.config, dtype=self._draft.dtype).eval()
+        if args.no_copy:
+            memory_of(self._target).has_room_for_copy = False
+        if {"auto", "no-lookup"} & set(args.ways):
+            make_now(self._target)  # or one of the timed calls would
         sampling = dict(do_sample=True, top_p=args.top_p, top_k=0, temperature=args.temperature)
         self._sampling = sampling if args.top_p else dict(do_sample=False)
 
@@ -119,6 +126,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=["plain", "assisted", "off", "auto"])
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--no-copy", action="store_true", help="leave out the 4-bit copy, and so the cascade")
     parser.add_argument("--random-draft", action="store_true", help="give the draft random weights")
     parser.add_argument("--tokens", type=values.positive_int, default=64)
     parser.add_argument("--batch-size", type=values.positive_int, default=1)

@@ -83,14 +83,20 @@ def refuse(model: tf.PreTrainedModel, reason: str) -> None:
 
 
 def why_not(call: Prepared, config: SpeculativeConfig) -> str | None:
-    on_card = is_on_card(call.model)
+    return in_call(call, config, on_card=is_on_card(call.model)) or in_target(call.model)
+
+
+def in_target(model: tf.PreTrainedModel) -> str | None:
+    layers = layers_of(model)
+    return in_model(model, layers, on_card=is_on_card(model)) or in_placement(model, layers)
+
+
+def in_call(call: Prepared, config: SpeculativeConfig, *, on_card: bool) -> str | None:
     if not config.fast_kernels and not on_card:
         return f"{NAME} needs the CPU kernels, and fast_kernels is False"
     if not call.kwargs.get("use_cache", True):
         return f"{NAME} drafts on the target's KV cache, and use_cache is False"
-    model, layers = call.model, layers_of(call.model)
-    reason = in_cache(compat.cache_in(call.kwargs)) or in_model(model, layers, on_card=on_card)
-    return reason or in_placement(model, layers)
+    return in_cache(compat.cache_in(call.kwargs))
 
 
 def in_cache(cache: object) -> str | None:

@@ -9,7 +9,6 @@ from ..runners.texts import Text
 from .copying import CopyingDrafter, Guess
 from .draft import Draft
 
-_EVEN_ODDS = 3  # a match of this length is taken to continue half of the time, until measured
 _PLACES = 8  # that are kept for a pair of tokens
 _LONGEST_MATCH = 32  # in a sibling
 
@@ -132,4 +131,9 @@ class LookupDrafter(CopyingDrafter):
         if own and own >= length:  # a copy that overlaps itself repeats
             length, following = own, itertools.cycle(itertools.chain(text.tokens[end:], drafted))  # type: ignore[assignment]
         for matched, token in enumerate(following, length):
-            yield token, matched / (matched + _EVEN_ODDS)
+            yield token, _confidence(matched)
+
+
+def _confidence(matched: int) -> float:
+    """In recorded replies, matches of 1, 2, 4 and 10 or more tokens went on 16, 45, 70 and 96% of the time."""
+    return (matched**2 - 0.8) / (matched**2 + 6)

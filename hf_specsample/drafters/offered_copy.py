@@ -15,11 +15,10 @@ from ..runners.caches import bytes_for
 from ..runners.devices import free_bytes
 from ..runners.reader import Reader
 from ..runners.texts import Text
-from . import copy_obstacles
+from . import copy_obstacles, own_copy
 from .base import Draw, Outlay, Unfit
 from .copy_obstacles import NAME
 from .draft_model import SMALLEST
-from .own_copy import SelfDrafter, made_copy
 
 _PASSES_TO_MAKE = {False: 50, True: 15}  # by whether the target is offloaded, which makes its passes slow
 _SECONDS_TO_LOAD = 0.5  # its kernels
@@ -28,7 +27,7 @@ _PROMPT_CACHES = 3  # reading a prompt may take so many times the memory of its 
 _TIGHT = f"{NAME} was freed, as memory ran short"
 
 
-class OfferedCopy(SelfDrafter):
+class OfferedCopy(own_copy.SelfDrafter):
     def __init__(
         self, call: Prepared, target: Callable[[], Reader], draw: Draw, config: SpeculativeConfig, height: int
     ) -> None:
@@ -37,16 +36,19 @@ class OfferedCopy(SelfDrafter):
         self._call, self._config, self._height = call, config, height
         self._memory, self._device = memory_of(call.model), compat.input_device(call.model)
         self._is_ready = False
-        self._was_freed = self._frees_for(_PROMPT_CACHES * bytes_for(call.model, height * compat.mask_length(*call)))
+        self._was_freed = self._frees_for(_PROMPT_CACHES * height * compat.mask_length(*call))
 
     def is_ready(self, repays: Callable[[Outlay], bool]) -> bool:
         self.has_failed = True  # unless it gets to the end
         if self._was_freed or self._frees_for(0):
             raise Unfit(_TIGHT)
-        if not self._is_ready and ((self._is_on_card and not self._is_offloaded) or self._is_worth_making(repays)):
-            if reason := copy_obstacles.why_not(self._call, self._config) or _why_no_room(self._model):
+        if self._plain_obstacle:
+            raise Unfit(self._plain_obstacle)
+        if not self._is_ready and self._is_worth_making(repays):
+            if reason := self._stale_share and _why_not_made(self._model):
                 raise Unfit(reason)
-            self._is_ready, self._memory.written_without_copy = self._rounded is not None, 0.0
+            self._rounded = own_copy.made_copy(self._model)  # now, so that no step's time includes it
+            self._is_ready, self._memory.written_without_copy = True, 0.0
         self.has_failed = False
         return self._is_ready
 
@@ -64,6 +66,13 @@ class OfferedCopy(SelfDrafter):
         return repays(Outlay(passes, _SECONDS_TO_LOAD, self._memory.written_without_copy))
 
     @lazy
+    def _plain_obstacle(self) -> str | None:
+        """One that is quick to see. To look for the others walks the whole model, which a short call would feel."""
+        if (self._is_on_card or self._device.type != "cpu") and not self._is_offloaded:
+            return f"{NAME} pays on a GPU only for a target that is offloaded from it"
+        return copy_obstacles.in_call(self._call, self._config, on_card=self._is_on_card)
+
+    @lazy
     def _stale_share(self) -> float:
         """Of its matrices. What was written with other weights says nothing for a copy of these, as in training."""
         memory = self._memory
@@ -72,18 +81,23 @@ class OfferedCopy(SelfDrafter):
         marks = [projection.mark() for projection in copy_obstacles.layers_of(self._model)]
         if marks != memory.latest_marks:
             memory.latest_marks, memory.written_without_copy = marks, 0.0
-        return 1 - sum(old == new for old, new in zip(copy.marks, marks, strict=False)) / len(marks)
+        return 1 - sum(old == new for old, new in zip(copy.marks, marks, strict=False)) / max(len(marks), 1)
 
     @lazy
     def _is_offloaded(self) -> bool:
         return any(map(compat.has_offloaded_weights, self._model.modules()))
 
-    def _frees_for(self, needed: int) -> bool:
-        """Free the copy unless so many bytes are free, and a quarter of its size besides."""
+    @lazy
+    def _reserve(self) -> int:
+        return sum(matrix.weight.nbytes for matrix in self._memory.copies[4].matrices) // 4
+
+    def _frees_for(self, tokens: int) -> bool:
+        """Free the copy unless there is room for the cache of so many `tokens`, and a quarter of its size besides."""
         memory = self._memory
-        if memory.has_room_for_copy or (copy := memory.copies.get(4)) is None:
+        if memory.has_room_for_copy or 4 not in memory.copies:
             return False
-        if free_bytes(self._device) >= needed + sum(matrix.weight.nbytes for matrix in copy.matrices) // 4:
+        needed = bytes_for(self._model, tokens) if tokens else 0
+        if free_bytes(self._device) >= needed + self._reserve:
             return False
         memory.copies.pop(4, None)
         vars(self).pop("_rounded", None)
@@ -93,12 +107,8 @@ class OfferedCopy(SelfDrafter):
 
 def make_now(model: Any) -> None:
     """If it can be offered at all, and the target is large enough to be held back by memory."""
-    if sum(weight.numel() for weight in model.parameters()) < SMALLEST:
-        return
-    layers, on_card = copy_obstacles.layers_of(model), copy_obstacles.is_on_card(model)
-    reason = copy_obstacles.in_model(model, layers, on_card=on_card) or copy_obstacles.in_placement(model, layers)
-    if not (reason or _why_no_room(model)):
-        made_copy(model)
+    if sum(weight.numel() for weight in model.parameters()) >= SMALLEST and not _why_not_made(model):
+        own_copy.made_copy(model)
 
 
 def is_made(model: Any) -> bool:
@@ -111,7 +121,9 @@ def spare_bytes(device: torch.device) -> int:
     return int(_SHARE_OF_SPARE * (free_bytes(device) - mapped))
 
 
-def _why_no_room(model: Any) -> str | None:
+def _why_not_made(model: Any) -> str | None:
+    if reason := copy_obstacles.in_target(model):
+        return reason
     memory = memory_of(model)
     if memory.has_room_for_copy or is_made(model):
         return None

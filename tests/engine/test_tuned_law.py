@@ -65,7 +65,7 @@ def test_discarding_a_sampled_token_is_caught(rule, monkeypatch):
 @pytest.fixture
 def rough_copy(monkeypatch):
     pytest.importorskip("numba")
-    monkeypatch.setattr(copy_obstacles, "why_not", lambda *_: None)  # a chain has next to no matrices
+    monkeypatch.setattr(copy_obstacles, "in_target", lambda _: None)  # a chain has next to no matrices
     monkeypatch.setattr(own_copy, "made_copy", lambda _: toys.as_copy(chain(COPY)))
 
 

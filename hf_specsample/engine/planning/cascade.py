@@ -130,6 +130,7 @@ class Cascade:
         fork.planned, fork.judge = first + int(self._values(guess, first).argmax()), wants_more
         backlog = drafter.backlog(fork.texts)
         drafter.propose(fork)
+        fork.judge = None  # the cycle would keep the models after the call
         self._lap(Stretch(drafter, max(fork.length - first, 1), backlog))
         if fork.length > first:
             self.guesses.append(Guesses.of(self._key(drafter), fork, first))

@@ -62,7 +62,7 @@ It takes the arguments of `generate` and returns what `generate` returns. `specu
 | `lookup` | `None` | Also draft by copying from the context. By default, on at a tuned length only. |
 | `fast_kernels` | `True` | `False` leaves every matrix product to PyTorch. |
 | `seed` | `None` | Sample from a private generator rather than torch's global one. |
-| `draft` | `None` | `"self"` for a 4-bit copy of the model, `"mtp"` for its own prediction layers, or a draft's name. |
+| `draft` | `None` | `"auto"` for the best with no download, `"self"` for a 4-bit copy, `"mtp"`, or a draft's name. |
 
 ## Limits
 

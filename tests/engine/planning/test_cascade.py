@@ -1,6 +1,8 @@
 """Cheap drafters guessing for the 4-bit copy, from end to end. test_tuned_law.py has the other two rules."""
 
 import contextlib
+import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -131,6 +133,20 @@ def test_rows_that_join_and_leave_share_one():
         )
     assert [result.generated_tokens for result in results.values()] == expected
     assert hf_specsample.last_stats(target).drafters[NAME] > 10
+
+
+def test_the_models_are_freed_at_once_after_one():
+    target, draft = with_copy()
+    gc.disable()
+    try:
+        with priced(**PRICES):
+            speculative(target, draft, config=None, **toys.prompts(), max_new_tokens=60)
+        assert hf_specsample.last_stats(target).drafters[NAME]
+        references = weakref.ref(target), weakref.ref(draft)
+        del target, draft
+        assert not any(reference() for reference in references)
+    finally:
+        gc.enable()
 
 
 def test_a_sure_prediction_skips_the_copy():
