@@ -40,9 +40,8 @@ class _Named(fields.Fields):
 
 def make_app(served: Served, worker: Worker, access: Access) -> ASGIApp:
     app, started = FastAPI(openapi_url=None, redirect_slashes=False), int(time.time())
-    app.add_exception_handler(ApiError, _error_response)
-    app.add_exception_handler(HTTPException, _error_response)
-    app.add_exception_handler(Exception, _error_response)
+    for kind in (ApiError, HTTPException, Exception):
+        app.add_exception_handler(kind, _error_response)
     models = {
         name: dict(id=name, object="model", created=started, owned_by="hf_specsample", max_model_len=served.context)
         for name in served.names
@@ -119,11 +118,10 @@ async def _form_of(request: Request) -> dict[str, Any]:
     given: dict[str, Any] = {}
     async with request.form(max_files=1) as form:
         for name, value in form.multi_items():
-            content = value if isinstance(value, str) else await value.read()
             if name.endswith("[]"):
                 given[name[:-2]] = form.getlist(name)
             else:
-                given[name] = content
+                given[name] = value if isinstance(value, str) else await value.read()
     return given
 
 

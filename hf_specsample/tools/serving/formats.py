@@ -7,18 +7,8 @@ from typing import Any
 from ...runners import compat
 from . import grammars
 from .errors import ApiError
-from .grammars import CALL, Form, Grammar
-from .parsing import (
-    COMMON_CALLS,
-    END_OF_THINKING,
-    REASONING,
-    THINK,
-    TOOL_CALLS,
-    Delta,
-    Syntax,
-    common_fields,
-    kind_of,
-)
+from .grammars import CALL, Grammar
+from .parsing import COMMON_CALLS, CONTENT, END_OF_THINKING, REASONING, THINK, TOOL_CALLS, Delta, Syntax, kind_of
 from .served import Served
 
 
@@ -58,14 +48,14 @@ class Format:
             return syntax if len(syntax.fields) > 1 or served.response_template else None, None
         own = syntax.fields[TOOL_CALLS]
         if CALL in own.get("open", own.get("open_pattern", "")) and own.get("transform") == COMMON_CALLS["transform"]:
-            return syntax, served.grammars.compile(grammars.text_or_calls(self._call_forms()), "tools")
+            return syntax, served.grammars.compile(grammars.text_or_calls(self._callable), "tools")
         return syntax._replace(allows=self._check(served, strict)), None
 
     def _free_syntax(self, served: Served, prompt: str) -> Syntax:
         """That of a reply in the model's own words."""
         if served.response_template is None:
             thinks = THINK in str(served.processor.chat_template)
-            fields = common_fields(calls=bool(self._callable), end_of_reasoning=END_OF_THINKING if thinks else None)
+            fields = self._common_fields(END_OF_THINKING if thinks else None)
             begun = THINK if thinks and prompt.rstrip().endswith(THINK) else ""
         else:
             fields = {TOOL_CALLS: COMMON_CALLS} | served.response_template["fields"]
@@ -78,7 +68,7 @@ class Format:
 
     def _forced(self, served: Served, free: Syntax) -> tuple[Syntax, Grammar]:
         """Every model writes a forced call in the common form. It reasons first only if the prompt has begun that."""
-        forms = [grammars.only_calls(self._call_forms())] if self._callable else []
+        forms = [grammars.only_calls(self._callable)] if self._callable else []
         if self.mode != "required":
             forms.append(grammars.json_form(self.schema, self.param))
         form, end = grammars.either(*forms), None
@@ -86,12 +76,15 @@ class Format:
             close = free.fields[field].get("close", END_OF_THINKING)
             end = close if isinstance(close, str) else close[0]
             form = grammars.after_reasoning(end, form)
-        fields = common_fields(calls=bool(self._callable), end_of_reasoning=end)
+        fields = self._common_fields(end)
         param = "tools" if self.mode == "required" else f"{self.param} or tools" if self._callable else self.param
         return free._replace(fields=fields, begun=THINK if end else ""), served.grammars.compile(form, param)
 
-    def _call_forms(self) -> list[Form]:
-        return list(map(grammars.call_form, self._callable))
+    def _common_fields(self, end_of_reasoning: str | None) -> dict[str, Any]:
+        fields: dict[str, Any] = {CONTENT: {}}
+        if end_of_reasoning:
+            fields[REASONING] = dict(open=THINK, close=end_of_reasoning)
+        return fields | ({TOOL_CALLS: COMMON_CALLS} if self._callable else {})
 
     def _check(self, served: Served, strict: Sequence[Mapping[str, Any]]) -> Any:
         """For a model with a form of its own, whose calls can only be judged once they are written."""

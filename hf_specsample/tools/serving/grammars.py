@@ -36,12 +36,12 @@ def call_form(function: Mapping[str, Any]) -> Form:
     return dict(type="tag", begin=begin, content=arguments, end=f"}}\n{END_OF_CALL}")
 
 
-def only_calls(calls: Sequence[Form]) -> Form:
-    return dict(type="tags_with_separator", tags=calls, separator="\n", at_least_one=True)
+def only_calls(functions: Sequence[Mapping[str, Any]]) -> Form:
+    return dict(type="tags_with_separator", tags=list(map(call_form, functions)), separator="\n", at_least_one=True)
 
 
-def text_or_calls(calls: Sequence[Form]) -> Form:
-    return dict(type="triggered_tags", triggers=[CALL], tags=calls)
+def text_or_calls(functions: Sequence[Mapping[str, Any]]) -> Form:
+    return dict(type="triggered_tags", triggers=[CALL], tags=list(map(call_form, functions)))
 
 
 def either(*forms: Form) -> Form:
@@ -77,9 +77,8 @@ class Grammars:
             raise ApiError(param, f"this server cannot enforce it: {reason}") from None
         if form["type"] == "triggered_tags":  # most of it is free text
             return Grammar(compiled, [])
-        return Grammar(
-            compiled, [token for token, text in self._specials.items() if text not in spelt] + self._controls
-        )
+        specials = [token for token, text in self._specials.items() if text not in spelt]
+        return Grammar(compiled, specials + self._controls)
 
     @lazy
     def token_bytes(self) -> list[bytes]:

@@ -45,13 +45,6 @@ class Syntax(NamedTuple):
         return events[-1]["field"] if events and events[-1]["type"] != "region_close" else None
 
 
-def common_fields(*, calls: bool, end_of_reasoning: str | None) -> dict[str, Any]:
-    fields: dict[str, Any] = {CONTENT: {}}
-    if end_of_reasoning:
-        fields[REASONING] = dict(open=THINK, close=end_of_reasoning)
-    return fields | ({TOOL_CALLS: COMMON_CALLS} if calls else {})
-
-
 def kind_of(field: str | None) -> str | None:
     return REASONING if field in ("thinking", "reasoning") else field
 

@@ -10,7 +10,7 @@ import transformers as tf
 from .fields import TextRequest
 from .served import Served
 
-_COLDEST = 1e-5  # a lower temperature is greedy, as it could overflow the scores
+COLDEST = 1e-5  # a lower temperature is greedy, as it could overflow the scores
 _SHAPING = ("temperature", "top_p", "top_k", "min_p")
 _FOR_SAMPLING = (*_SHAPING, "typical_p", "epsilon_cutoff", "eta_cutoff")
 # Whatever the model's own config says. The repetition penalty and the stop strings are applied here.
@@ -45,10 +45,8 @@ class Plan:
         self.bias = {int(token): bias for token, bias in request.logit_bias.items()}
         self.ends = as_list(given.get("eos_token_id", saved.eos_token_id))
         served.require_known(list(self.bias), "logit_bias")
-        named = [*given.get("eos_token_id", ()), *given.get("suppress_tokens", ())]
-        served.require_known(
-            named + [token for ids in given.get("bad_words_ids", ()) for token in ids], "generation_config"
-        )
+        for ids in (given.get("eos_token_id", ()), given.get("suppress_tokens", ()), *given.get("bad_words_ids", ())):
+            served.require_known(ids, "generation_config")
         self.settings = self._sampling(given, saved) | PLAIN
 
     def seeds(self) -> list[int]:
@@ -59,7 +57,7 @@ class Plan:
         """A request that shapes sampling, or wants several choices, asks for it. Otherwise the model's config says."""
         shaping = {name: value for name in _SHAPING if (value := getattr(self.request, name)) is not None}
         settings = dict(do_sample=bool(shaping or self.choices > 1 or saved.do_sample)) | given | shaping
-        if not settings["do_sample"] or settings.get("temperature", 1.0) < _COLDEST:
+        if not settings["do_sample"] or settings.get("temperature", 1.0) < COLDEST:
             return {name: value for name, value in settings.items() if name not in _FOR_SAMPLING} | {"do_sample": False}
         if (shaping or self.choices > 1) and not given and saved.top_k is None:
             settings.setdefault("top_k", 0)  # transformers' default of 50 is no part of OpenAI's API

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...runners import compat
 from .errors import ApiError
+from .plans import COLDEST
 from .served import Served
 from .tasks import Generate, Task
 
@@ -28,16 +29,13 @@ class Transcript(NamedTuple):
 class Transcription(Task):
     def __init__(self, served: Served, sound: np.ndarray, temperature: float) -> None:
         super().__init__()
-        self._model, self._processor, self._sound, self._temperature = (
-            served.model,
-            served.processor,
-            sound,
-            temperature,
-        )
+        self._model, self._processor, self._sound = served.model, served.processor, sound
+        self._temperature = temperature if temperature >= COLDEST else 0.0
         self._tokenizer, self._extractor = served.tokenizer, served.processor.feature_extractor
+        self.seconds = len(sound) / self._extractor.sampling_rate
         self._is_whisper = isinstance(served.processor, tf.WhisperProcessor)
         self._seed, self._context = served.seeds.getrandbits(63), served.context
-        self._settings: dict[str, Any] = dict(temperature=temperature) if temperature else {}
+        self._settings: dict[str, Any] = dict(temperature=temperature) if self._temperature else {}
         self._language = ""  # as its token spells it
         self._is_timed = self._is_scored = False
 
@@ -85,7 +83,7 @@ class Transcription(Task):
         self.send(Transcript(text, language, self._described(segments, features) if self._is_timed else ()))
 
     def __str__(self) -> str:
-        return f"{len(self._sound) / self._extractor.sampling_rate:.1f} seconds of sound"
+        return f"{self.seconds:.1f} seconds of sound"
 
     @property
     def _languages(self) -> dict[str, int]:
@@ -106,7 +104,6 @@ class Transcription(Task):
 
     def _described(self, segments: list[dict[str, Any]], features: Tensor) -> list[dict[str, Any]]:
         first_stamp = self._model.generation_config.no_timestamps_token_id + 1
-        seconds = len(self._sound) / self._extractor.sampling_rate
 
         def seek_of(segment: dict[str, Any]) -> int:
             """The frame at which its window begins."""
@@ -119,7 +116,7 @@ class Transcription(Task):
             ids = [token for segment in window for token in segment["tokens"].tolist()]
             scores = self._scores(ids, self._window(features, seek)) if self._is_scored else {}
             for segment in window:
-                times = {name: round(min(float(segment[name]), seconds), 3) for name in ("start", "end")}
+                times = {name: round(min(float(segment[name]), self.seconds), 3) for name in ("start", "end")}
                 words = dict(tokens=segment["tokens"].tolist(), text=self._text(segment["tokens"]))
                 described.append(dict(id=len(described), seek=seek) | times | words | scores)
         return described

@@ -16,8 +16,8 @@ from hf_specsample.tools.cli.main import main
 from hf_specsample.tools.serving.errors import ApiError
 from hf_specsample.tools.serving.gate import Access
 
-from .models import plain
-from .running import started, text_of
+from .models import TEMPLATE, plain, prompt
+from .running import refused, started, text_of
 
 pytest.importorskip("transformers", minversion="5.25")
 
@@ -151,3 +151,18 @@ def test_an_older_transformers_is_told_which_release_it_needs(monkeypatch, capsy
     monkeypatch.setattr(compat.tf, "__version__", "5.24.1")
     assert main(["serve", "--port", "0", "--target", "unused"]) == 1
     assert "needs transformers 5.25 or later" in capsys.readouterr().err
+
+
+def test_the_flags_of_the_first_release(folder):
+    flags = "--draft-length 2 --verification block --lookup --no-fast-kernels --dtype float32 --seed 1"
+    flags += ' --max-model-len 60 --enable-cors --chat-template-kwargs {"lead":"Well"}'
+    texts = []
+    for _ in range(2):
+        with started("--target", folder / "target", "--chat-template", TEMPLATE, *flags.split()) as server:
+            texts.append(text_of(server.ask(temperature=1)))
+            assert server.ask().usage.prompt_tokens == prompt().input_ids.shape[1] + len("Well")
+            assert text_of(server.ask(chat_template_kwargs=dict(lead=""))) == plain()
+            assert server.fetch(CHAT, BODY, Origin=PAGE)[0] == 200
+            with refused("messages"):
+                server.ask("a" * 60)
+    assert texts[0] == texts[1]

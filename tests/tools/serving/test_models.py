@@ -20,6 +20,7 @@ from PIL import Image
 from hf_specsample.plugin.checkpoints.checkpoint import Checkpoint
 
 from ... import families, toys
+from ...kernels import samples
 from ..text.tokenizers import byte_tokenizer
 from .models import TOKENIZER, plain
 from .running import TOKENS, assert_served_with_drafts, refused, started, text_of
@@ -44,9 +45,11 @@ def test_every_kind_of_draft_and_target_is_served(folder, monkeypatch, flags):
     assert_served_with_drafts(*flags.split())
 
 
-@pytest.mark.parametrize("kind", ["mamba", "lfm2", "gemma3_text", "gpt2"])
+@pytest.mark.parametrize("kind", ["mamba", "lfm2", "gemma3_text", "gpt2", "qwen3_5"])
 def test_other_families_answer_several_clients(tmp_path, kind):
-    (model := families.decoder(kind)).save_pretrained(tmp_path)
+    pytest.importorskip("transformers", minversion="5.25")
+    model = samples.llama(kind) if kind == "qwen3_5" else families.decoder(kind)
+    model.save_pretrained(tmp_path)
     TOKENIZER.save_pretrained(tmp_path)
     with started("--target", tmp_path) as server, ThreadPoolExecutor(3) as pool:
         replies = list(pool.map(lambda seed: text_of(server.ask(temperature=1, seed=seed)), range(3)))
@@ -179,7 +182,7 @@ def test_whisper():
         server.worker._base.generation_config.max_length = 16
         create, short = functools.partial(server.client.audio.transcriptions.create, model=name), sound[: 2 * rate]
         told = dict(language="fr", prompt_ids=processor.get_prompt_ids("Le phare", return_tensors="pt"))
-        text = create(file=wav(short), language="fr", prompt="Le phare", response_format="text")
+        text = create(file=wav(short), language="fr", prompt="Le phare", response_format="text", temperature=1e-40)
         assert text.strip() == expected(short, **told) != expected(short)
         whole = create(file=wav(sound), language="en", response_format="verbose_json")
         whole = TranscriptionVerbose.model_validate(whole.to_dict())

@@ -120,10 +120,10 @@ def test_the_queue_has_a_limit(folder):
 def test_sigterm_lets_a_running_reply_end_and_the_log_has_no_text(folder):
     pytest.importorskip("transformers", minversion="5.25")
     with serving("--target", folder / "target", "--device-map", "cpu") as server:
-        with Running(server.url.removesuffix("/v1")).ask(max_tokens=600, stream=True) as stream:
+        with Running(server.url.removesuffix("/v1")).ask(max_tokens=300, stream=True) as stream:
             first = next(chunk.choices[0].delta.content for chunk in stream if chunk.choices[0].delta.content)
             server.process.send_signal(signal.SIGTERM)
-            assert first + text_of(stream) == plain(max_new_tokens=600)
+            assert first + text_of(stream) == plain(max_new_tokens=300)
         assert server.process.wait(PATIENCE) == 0
-        server.expect(r"^Reply in \S+ s: 600 tokens, \d+ of them from drafts, for a prompt of \d+ with 0 cached$")
+        server.expect(r"^Reply in \S+ s: 300 tokens, \d+ of them from drafts, for a prompt of \d+ with 0 cached$")
         assert "Hello" not in json.dumps(server.seen)

@@ -37,11 +37,10 @@ class TranscriptionAnswer(Answer):
             raise ApiError("stream", "it needs the response_format json or text")
         if request.timestamp_granularities and self._format != "verbose_json":
             raise ApiError("timestamp_granularities", "it needs the response_format verbose_json")
-        sound = media.sound_in(request.file, "file", rate := served.processor.feature_extractor.sampling_rate)
-        self._seconds = len(sound) / rate
+        sound = media.sound_in(request.file, "file", served.processor.feature_extractor.sampling_rate)
         task = Transcription(served, sound, request.temperature)
         task.ask(request.language, request.prompt, is_timed=is_timed, is_scored=self._format == "verbose_json")
-        self.tasks, self._transcript = [task], Transcript("")
+        self.tasks, self._seconds, self._transcript = [task], task.seconds, Transcript("")
 
     def add(self, index: int, result: Transcript | None) -> Iterator[Json]:
         if result is None:
