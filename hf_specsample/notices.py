@@ -16,6 +16,10 @@ _LIBRARIES = (_PACKAGE, "transformers", "transformers_modules", "torch", "peft",
 log = logging.getLogger("hf_specsample")
 
 
+class Unfit(Exception):
+    """A fast path or a drafter does not suit a model or a call, for a reason that is no fault."""
+
+
 def warn(message: str) -> None:
     level, frame = 1, inspect.currentframe()
     while frame and frame.f_back and _is_library(frame.f_globals.get("__name__", "")):

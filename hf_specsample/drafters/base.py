@@ -27,10 +27,6 @@ class Outlay(NamedTuple):
     written: float  # the tokens of earlier replies that it could have drafted for
 
 
-class Unfit(Exception):
-    """A drafter cannot serve this call, for a reason that is no fault."""
-
-
 class Drafter(Protocol):
     """Made before the target reads the prompt. Leave slow work until `propose`, which may never come.
 

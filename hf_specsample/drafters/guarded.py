@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ..notices import survived
+from ..notices import Unfit, survived
 from ..runners.base import Scored
 from ..runners.devices import download
 from ..runners.texts import Text
-from .base import Drafter, Outlay, Unfit
+from .base import Drafter, Outlay
 from .draft import Draft
 
 

@@ -9,6 +9,7 @@ import torch
 from ..config import SpeculativeConfig
 from ..lazy import lazy
 from ..memory import memory_of
+from ..notices import Unfit
 from ..runners import compat
 from ..runners.base import Prepared
 from ..runners.caches import bytes_for
@@ -16,7 +17,7 @@ from ..runners.devices import free_bytes
 from ..runners.reader import Reader
 from ..runners.texts import Text
 from . import copy_obstacles, own_copy
-from .base import Draw, Outlay, Unfit
+from .base import Draw, Outlay
 from .copy_obstacles import NAME
 from .draft_model import SMALLEST
 

@@ -71,12 +71,13 @@ class CallTarget(Target):
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Afterwards, also after an exception, a cache that the caller sees holds all but the last committed column."""
+        is_seen = self._is_seen()
         try:
             self._choose_for_the_prompt()
             self._stats.cached_tokens += sum(reply.count(self._cached) for reply in self._replies)
             yield
         finally:
-            if self._is_seen():
+            if is_seen:
                 try:
                     self._give_back()
                 except KeyboardInterrupt:

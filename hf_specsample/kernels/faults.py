@@ -19,10 +19,6 @@ _warned: set[str] = set()
 _under_way: list[int] = []
 
 
-class Unfit(ValueError):
-    """Why the workers cannot run a model's layers. It is no fault."""
-
-
 def attempt(action: Callable[[], _Result], culprit: str = "the CPU kernels") -> _Result | None:
     """The result of `action`, or None after a warning. Nothing is remembered, as the cause may pass."""
     try:

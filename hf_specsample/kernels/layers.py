@@ -108,3 +108,10 @@ class Block(NamedTuple):
 class Layer(NamedTuple):
     blocks: Sequence[Block]
     scale: float = 1  # of the state, at the end
+
+    @property
+    def mixer(self) -> Attention | DeltaNet:
+        """The part that has a cache."""
+        body = self.blocks[0].branches[0].body
+        assert isinstance(body, Attention | DeltaNet)
+        return body

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .faults import Unfit
+from ..notices import Unfit
 from .layers import Attention, DeltaNet, Experts, Given, Linear, Norm
 from .linear import PACKED, STORAGE, Matrix, stored_shape, worker_for
 from .tensors import NUMBERS, address, is_plain

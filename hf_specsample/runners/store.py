@@ -145,12 +145,7 @@ class KVStore:
             firsts = np.zeros(self.height, np.int64)
             firsts[: len(layout.firsts)] = layout.firsts
             if window == RECURRENT:
-                for row in rows if logits else ():
-                    # A long run of tokens with no logits is a prompt, which is as good as kept.
-                    read = ends[row.index] - logits
-                    firm = read if read - row.length > self.look_back else row.settled
-                    firsts[row.index] = max(firsts[row.index], firm - self.look_back)
-                self._fit_rings(firsts, int((ends - firsts[: len(ends)]).max(initial=0)))
+                self._reserve_rings(firsts, ends, rows if logits else (), logits)
                 continue
             has_room = self.height == len(layout.firsts) and (ends - firsts[: len(ends)]).max(initial=0) < layout.slots
             if has_room and window == FULL:
@@ -222,9 +217,13 @@ class KVStore:
             inputs = held.inputs_before(lengths, held.sizes.taps).mT
             compat.fill_recurrent_layer(cache, index, inputs, held.state_at(lengths), real.shape[1])
 
-    def _fit_rings(self, firsts: np.ndarray, tokens: int) -> None:
-        """They only grow."""
-        old = self.layouts[RECURRENT]
+    def _reserve_rings(self, firsts: np.ndarray, ends: np.ndarray, rows: Sequence[Any], logits: int) -> None:
+        """Say how far the pass is to bring the states of `rows`, and have the rings hold all later tokens."""
+        for row in rows:
+            read = ends[row.index] - logits
+            is_prompt = read - row.length > self.look_back  # a long run with no logits, which is as good as kept
+            firsts[row.index] = max(firsts[row.index], (read if is_prompt else row.settled) - self.look_back)
+        old, tokens = self.layouts[RECURRENT], int((ends - firsts[: len(ends)]).max(initial=0))
         slots = max((max(tokens, self.look_back + _RING_UNIT) // _RING_UNIT + 2) * _RING_UNIT, old.slots)
         for index, held in self.recurrences.items():
             if (held.slots, len(held.states)) != (slots, self.height):

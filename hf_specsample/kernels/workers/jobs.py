@@ -62,7 +62,7 @@ ATTENTION = _job_layout(
 # What a step reads or writes for each token: parts of `numbers`, `gap` bytes apart, in one of a pass's buffers.
 OPERAND = _layout("buffer stride offset gap numbers")
 
-# One step of a pass, over `count` parts of `size` numbers each. program.py says what the other fields hold.
+# One step of a pass, over `count` parts of `size` numbers each. steps.py says what the other fields hold.
 STEP = _layout(
     "kind mode size count weights storage width groups window cache worker prompt_worker",
     number=np.float64,

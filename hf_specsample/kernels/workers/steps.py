@@ -1,4 +1,17 @@
-"""The kinds of step in a pass, and how a worker finds what a step reads."""
+"""The kinds of step in a pass, and how a worker finds what a step reads.
+
+    Step            other, extra         groups     width        Also
+    ADD             the addend                                   `number` scales it, as for SCALE
+    NORMALISE                                                    `weights`, and `number` is the epsilon
+    ROTATE          cosines, sines
+    STORE           the values                                   `cache`
+    ACTIVATE        the gates                       of a gate
+    DOTS, MULTIPLY                       matrices   of a result  `weights`, `storage`
+    ATTEND                               KV heads                `cache`, `window`, `cap`, and `number` is the scale
+    RECUR           betas, decays        key heads  of a value   `cache`, `weights`, and `window` counts the taps
+
+The steps for experts have their number in `groups`, and that of each token's in `count`.
+"""
 
 from typing import Any
 

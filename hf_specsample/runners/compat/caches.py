@@ -73,7 +73,7 @@ def recurrent_layers(cache: tf.DynamicCache) -> dict[int, tuple[Tensor, Tensor]]
 
 
 def empty_recurrent_layer(cache: tf.DynamicCache, index: int) -> None:
-    cache.layers[index].has_previous_state[0] = False
+    vars(cache.layers[index]).update(vars(cache_utils.LinearAttentionLayer()))
 
 
 def fill_recurrent_layer(cache: tf.DynamicCache, index: int, inputs: Tensor, states: Tensor, length: int) -> None:

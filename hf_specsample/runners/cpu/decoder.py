@@ -25,7 +25,7 @@ class FusedDecoder(Fused):
         self._placeholders = compat.placeholders(model)
         is_by_kind = compat.accepts(decoder.rotary_emb, "layer_type")
         self._kinds = sorted(set(decoder.config.layer_types)) if is_by_kind else [None]
-        self._per_layer = getattr(decoder, "hidden_size_per_layer_input", 0) * len(decoder.layers)
+        self._per_layer = getattr(decoder, "hidden_size_per_layer_input", 0) * decoder.config.num_hidden_layers
         states = torch.zeros((1, 1, decoder.config.hidden_size), dtype=model.dtype, device="cpu")
         like = {STATES: states[0]} | self._angles(states, torch.zeros((1, 1), dtype=torch.long, device="cpu"))
         like |= {PER_LAYER: states.new_empty(0, self._per_layer)} if self._per_layer else {}

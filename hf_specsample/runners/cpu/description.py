@@ -5,10 +5,10 @@ from typing import Any
 import transformers as tf
 from torch import Tensor, nn
 
-from ...kernels.faults import Unfit
 from ...kernels.layers import Attention, Block, Branch, DeltaNet, Experts, Given, Layer, Linear, Mlp, Norm, Rope
 from ...kernels.linear import Matrix
 from ...kernels.workers import steps
+from ...notices import Unfit
 from .. import compat
 from .projections import plain_layer
 from .rounded import RoundedExperts, RoundedLayer
@@ -51,7 +51,7 @@ class Describer:
         self._writers: dict[str, int] = {}  # the latest layer of each type that has keys of its own
 
     def layers(self) -> list[Layer]:
-        return [self._layer(layer, index) for index, layer in enumerate(self._decoder.layers)]
+        return [self._layer(layer, index) for index, layer in enumerate(self._decoder.layers[: len(self._kinds)])]
 
     def _layer(self, layer: Any, index: int) -> Layer:
         parts = self._parts(layer, "DecoderLayer", "TextDecoderLayer")

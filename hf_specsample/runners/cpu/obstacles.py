@@ -5,7 +5,8 @@ from collections.abc import Callable
 import transformers as tf
 from torch import nn
 
-from ...kernels.faults import Unfit, attempt, loading
+from ...kernels.faults import attempt, loading
+from ...notices import Unfit
 from .. import compat
 from ..changes import functions_behind
 from .swap import is_inference, is_large_matrix, is_swapping, own_state

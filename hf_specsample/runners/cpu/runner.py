@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels.layers import DeltaNet
+from ...kernels.layers import Attention, DeltaNet
 from ...kernels.stack import STATES, Stack, cache_record
 from ...kernels.tensors import is_dense, is_plain
 from ...kernels.workers import jobs
@@ -90,14 +90,13 @@ class CpuRunner(Runner):
     def _caches(self) -> np.ndarray:
         store, count = self.store, len(self._stack.layers)
         if self._records[0] != store.moves:
-            mixers = [layer.blocks[0].branches[0].body for layer in self._stack.layers]
-            records = np.array([self._record(mixer) for mixer in mixers], jobs.CACHE)
+            records = np.array([self._record(layer.mixer) for layer in self._stack.layers], jobs.CACHE)
             self._records = store.moves, records
         firsts = {window: layout.firsts.ctypes.data for window, layout in store.layouts.items()}
         self._records[1]["firsts"] = [firsts[store.window_of(index)] for index in range(count)]
         return self._records[1]
 
-    def _record(self, mixer: Any) -> tuple[object, ...]:
+    def _record(self, mixer: Attention | DeltaNet) -> tuple[object, ...]:
         dtype, height = self._stack.dtype, self.store.height
         if isinstance(mixer, DeltaNet):
             sizes = Sizes(len(mixer.taps), mixer.taps.shape[1], len(mixer.rates), mixer.key_size, mixer.value_size)

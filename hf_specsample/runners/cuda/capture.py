@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...memory import lock
+from ...notices import Unfit
 from .. import compat
 
 SWITCH = "HF_SPECSAMPLE_GRAPHS"
@@ -19,10 +20,6 @@ DEVICE_TYPES = {"cuda"}
 Step = Callable[[], tuple[Tensor, ...]]
 
 count = 0  # of captures so far. A round in which it goes up says nothing of what rounds cost.
-
-
-class Unfit(Exception):
-    """A step cannot be captured, or its graph is wrong."""
 
 
 class MemoryPool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor, nn
 
-from ...notices import is_out_of_memory, survived
+from ...notices import Unfit, is_out_of_memory, survived
 from ...sampling.distance import distance
 from ..devices import upload
 from . import capture
@@ -72,7 +72,7 @@ class Graphs:
             del self._sightings[key]
             try:
                 return self._capture(key, function, inputs)
-            except capture.Unfit as error:
+            except Unfit as error:
                 self._refuse(str(error))
             except Exception as error:
                 results = function(*inputs)  # if this raises too, the fault was not the capture's
@@ -90,7 +90,7 @@ class Graphs:
         actual = [result.clone() for result in graph(inputs)]
         expected = function(*inputs)
         if not all(map(_agree, actual, expected)):
-            raise capture.Unfit("a graph gave other numbers than the eager pass")
+            raise Unfit("a graph gave other numbers than the eager pass")
         graph.size = sum(tensor.nbytes for tensor in (*buffers, *actual))
         room = max(_MOST_BYTES - graph.size, 0)
         while len(self._graphs) >= _MOST_GRAPHS or sum(other.size for other in self._graphs.values()) > room:

@@ -46,7 +46,7 @@ def test_the_int8_copy_guesses_as_the_head_does_and_the_target_stays_fused(monke
     text, weights, run_layers = plain(pair.target, **inputs, max_new_tokens=5), set(), Stack.run
 
     def recording(stack, *args, **kwargs):
-        weights.add(stack.layers[0].blocks[0].branches[0].body.output.matrix.weight.dtype)
+        weights.add(stack.layers[0].mixer.output.matrix.weight.dtype)
         return run_layers(stack, *args, **kwargs)
 
     monkeypatch.setattr(Stack, "run", recording)

@@ -74,7 +74,7 @@ def test_the_default_call_has_the_logits_of_single_steps_with_any_draft(name):
 @pytest.mark.parametrize("name", TODAYS)
 def test_the_4_bit_copy_is_fused_too_and_the_text_is_plain(name, fused_passes):
     stats = assert_same(llama(name), None, config=SELF, seeds=[0], **toys.prompts(3, 9), **SAMPLED)
-    weights = {stack.layers[0].blocks[0].branches[0].body.output.matrix.weight.dtype for stack, *_ in fused_passes}
+    weights = {stack.layers[0].mixer.output.matrix.weight.dtype for stack, *_ in fused_passes}
     assert stats.runner == "cpu" and weights == {torch.float32, torch.uint8}
 
 
@@ -178,3 +178,9 @@ def test_a_cap_on_the_logits_is_not_guessed_for_another_familys_class():
     config = tf.LlavaConfig(vision_config=vision, text_config=llama("gemma2", final_logit_softcapping=300.0).config)
     target = toys.seeded(lambda: tf.LlavaForConditionalGeneration(config))
     assert "whether it caps" in assert_same(target, target, seeds=[0], **toys.prompts(), **GREEDY).runner
+
+
+def test_layers_past_the_configs_count_are_left_out():
+    target = llama(num_hidden_layers=3)
+    target.config.num_hidden_layers = 2
+    assert assert_same(target, target, seeds=[0], **toys.prompts(), **GREEDY).runner == "cpu"
