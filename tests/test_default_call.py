@@ -35,7 +35,8 @@ def used_pair(tmp_path_factory):
 
 def call(target, **arguments):
     torch.manual_seed(0)
-    with priced(jitter=0.2):
+    # A toy's 4-bit copy is so often wrong that it pays alone only if it is cheap.
+    with priced(jitter=0.2, copy=0.3 if "assistant_model" in arguments else None):
         return target.generate(**RECORDED | arguments)
 
 
@@ -74,7 +75,7 @@ def test_the_draft_runs_as_its_int8_copy(used_pair, monkeypatch):
         return draw(sampler, part, guessed, *args)
 
     monkeypatch.setattr(Sampler, "draw", noted)
-    call(target, **toys.prompts(12), assistant_model=draft)
+    call(target, **toys.prompts(12), assistant_model=draft, num_assistant_tokens=3)  # so that no other drafter draws
     ids, guessed = logits[0]
     with torch.no_grad():
         exact, own = (model(ids).logits[:, -1].float() for model in (copy.deepcopy(draft).float(), draft))
