@@ -34,7 +34,7 @@ def main() -> None:
 
 
 def _memory(requests: int, flags: list[str]) -> None:
-    """Eight clients send each of the `KINDS` in turn, with prompts that differ."""
+    """Eight clients send each of the `KINDS` in turn, with prompts that differ but grow no longer."""
     with tempfile.TemporaryDirectory() as folder:
         names = [f"{folder}/target", f"{folder}/draft"]
         for name, model in zip(names, toys.pair(**toys.WIDE, head_dim=64), strict=True):
@@ -43,7 +43,7 @@ def _memory(requests: int, flags: list[str]) -> None:
         with _server(*names, *flags) as (client, process), ThreadPoolExecutor(8) as clients:
 
             def ask(number: int) -> None:
-                messages = [dict(role="user", content=f"Request {number}. " * (1 + number % 9))]
+                messages = [dict(role="user", content=f"Request {number:05}. " * (1 + number % 9))]
                 fields = dict(model=names[0], messages=messages, max_tokens=16) | KINDS[number % len(KINDS)]
                 if isinstance(reply := client.chat.completions.create(**fields), openai.Stream):
                     with reply:
