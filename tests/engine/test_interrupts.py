@@ -165,7 +165,7 @@ def test_ctrl_c_while_the_cache_changes_hands(kind, function, runner, sizes):
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
 @pytest.mark.parametrize(("chunks", "length"), [(1, 4), (4, 0), (4, 4)], ids=["prompt", "single step", "draft"])
 def test_ctrl_c_once_the_kernels_have_written_their_keys(chunks, length, kind, runner, sizes):
-    from hf_specsample.runners.cpu.runner import FusedDecoder
+    from hf_specsample.runners.cpu.decoder import FusedDecoder
 
     target, draft = toys.pair(kind, **families.DECODERS[kind], **sizes)
     tape, cache, ids, passes = Tape(), tf.DynamicCache(config=target.config), toys.prompts(12)["input_ids"], []

@@ -35,7 +35,7 @@ def test_drafting_stops_and_starts_within_a_call_and_every_logit_is_plains(kind,
 @BATCHES
 @both_modes
 def test_a_cheap_draft_saves_passes(lengths, mode):
-    with priced(copy=0.3):
+    with priced():
         stats = assert_same(*toys.pair(noise=0.01), config=None, max_new_tokens=40, **toys.prompts(*lengths), **mode)
     assert stats.tokens_per_round > 2 and stats.verification == "coupled"
 

@@ -21,6 +21,7 @@ from .experience import Experience, Guesses
 from .planner import Offers, confidence_in
 
 NAME = "the cascade"
+_GOOD_COPY = 0.93  # its share of right tokens; a worse one also overrules guesses that were right
 _STEPS_AHEAD = np.arange(4)  # that may follow a check
 
 
@@ -173,7 +174,8 @@ class Cascade:
         now = (gains - self._prices)[: end + 1].max()
         reach = gains[first] - gains[first - 1] if first else 1.0
         # The copy's pass is of use as far as the guesses hold in every row.
-        held = np.append(0.0, np.where(draft.wanted, chances, 1.0).prod(0)[first:].cumprod().cumsum())[counts, None]
+        passing = np.where(draft.wanted, np.minimum(chances, self._sureness / _GOOD_COPY), 1.0).prod(0)
+        held = np.append(0.0, passing[first:].cumprod().cumsum())[counts, None]
         gained, steps, seconds = self._sequels
         lengths = first + 1 + held + steps
         seconds = seconds + self._known.checking.seconds(appraisal.rows * (counts[:, None] + 1))

@@ -76,6 +76,13 @@ def test_it_takes_less_time_than_either_drafter_alone():
     assert seconds() < 0.93 * min(seconds(fast_kernels=False), seconds(False, draft="self"))
 
 
+def test_a_copy_that_is_worse_than_the_draft_is_passed_over(monkeypatch):
+    monkeypatch.setattr(own_copy, "made_copy", lambda target: toys.as_copy(toys.perturbed(target, 0.3)))
+    with priced(**PRICES):
+        stats = assert_same(*with_copy(noise=0.02), config=None, **toys.prompts(), **GREEDY, max_new_tokens=100)
+    assert stats.drafters["the draft"] > 0.8 * stats.accepted and stats.tokens_per_round > 2.5
+
+
 def test_the_draft_carries_on_from_the_copys_corrections():
     """Each of its guesses must be what it would write after the same tokens, read afresh."""
     (target, draft), guessed, fill = with_copy(noise=0.07), [], Cascade.fill

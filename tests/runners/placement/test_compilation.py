@@ -78,9 +78,9 @@ def test_every_step_after_the_prompt_runs_in_one_of_a_few_whole_graphs(backend):
 
 def test_a_tuned_length_stays_within_the_same_bound(backend):
     call = compiled_call(backend)
-    with priced(step=0.2, column=0.1, jitter=0.3):
+    with priced(step=0.1, column=0.05, jitter=0.3):
         calls = [call(seed) for seed in range(3)]
     assert all(stats.accepted for stats in calls)
     assert backend.runs["target"] == sum(stats.rounds - 1 for stats in calls)
     assert backend.graphs["target"] <= 3 and 1 <= backend.graphs["draft"] <= 2
-    assert {1} < backend.widths <= {1, 4, 8, 16, 24}
+    assert {1} < backend.widths <= {1, 4, 8, 16, 32}
