@@ -115,7 +115,9 @@ def passes(target, draft, ids):
 
         def run(worker, job):
             if idle:
-                job["product_worker"] = job["attention_worker"] = idle_worker().address
+                steps = read[0].runner._stack._steps[: int(job["count"][0])].copy()
+                steps["worker"] = steps["prompt_worker"] = idle_worker().address
+                job["steps"] = steps.ctypes.data
             return run_timed(layers, stock_run, worker, job)
 
         def product(*args, **kwargs):

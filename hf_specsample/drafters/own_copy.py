@@ -1,5 +1,6 @@
 """The target as its own draft: a 4-bit copy of its matrices drafts on its KV store. Where it cannot, lookup does."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +9,11 @@ import torch
 from ..config import SpeculativeConfig, uses_lookup
 from ..kernels.faults import loading
 from ..lazy import lazy
+from ..notices import Unfit
 from ..runners.base import Prepared, Runner
 from ..runners.choice import on_cpu, on_modules
-from ..runners.cpu.obstacles import in_architecture
+from ..runners.cpu.obstacles import in_family
+from ..runners.cpu.swap import is_inference
 from ..runners.cuda import four_bits
 from ..runners.reader import Reader
 from ..runners.stock import StockRunner
@@ -91,8 +94,10 @@ class SelfDrafter(Drafter):
             if reason := copy_obstacles.in_cache(target.store.cache):  # it may get its layers only from the prompt
                 raise TypeError(reason)
             return target.twin(view, room)
-        if self._on_store is None:
-            self._on_store = (on_modules if self._is_on_card or in_architecture(view) else on_cpu)(view, target.store)
+        if self._on_store is None and not self._is_on_card and is_inference() and not in_family(view):
+            with contextlib.suppress(Unfit):
+                self._on_store = on_cpu(view, target.store)
+        self._on_store = self._on_store or on_modules(view, target.store)
         return self._on_store
 
     @lazy

@@ -21,7 +21,7 @@ from .vectors import spread, store
 _BLOCK = 48  # most input rows that share one pass over the weights
 _BLOCK_BYTES = 5 << 17  # of their inputs, which stay in the second-level cache
 _SPAN_BYTES = 3 << 12  # of a group's inputs, that stay in the first-level cache as the weights pass through it
-_SHARE_BYTES = 1 << 18  # of weights, for one ticket
+_SHARE_BYTES = 1 << 20  # of weights, for one ticket
 _SHARES_A_THREAD = 4  # at least, so that threads finish together
 _STRIP_SUMS = 8192  # that stay in the first-level cache together
 _SUMS_BYTES = PANEL * GROUP * VECTOR_BYTES

@@ -16,13 +16,6 @@ UNAVAILABLE = "the kernels are not available; install the `cpu` extra, or `pip i
 
 def in_architecture(model: tf.PreTrainedModel) -> str | None:
     """Why not even a rounded copy of `model` can have its layers fused."""
-    decoder = model.get_decoder()
-    if compat.family_of(decoder) is None:
-        return f"the kernels do not know the layers of {decoder.config.model_type}"
-    if not compat.is_upstream(type(model).forward) or compat.attention_layers(model.config) is None:
-        return "the model has a forward or layer types of its own"
-    if compat.logit_cap(model) and type(model).__module__ != type(decoder).__module__:
-        return "the kernels do not know whether it caps its logits"
 
     def fuse() -> None:
         with loading():
@@ -30,7 +23,18 @@ def in_architecture(model: tf.PreTrainedModel) -> str | None:
 
         FusedDecoder(model)
 
-    return in_fusing(fuse)
+    return in_family(model) or in_fusing(fuse)
+
+
+def in_family(model: tf.PreTrainedModel) -> str | None:
+    decoder = model.get_decoder()
+    if compat.family_of(decoder) is None:
+        return f"the kernels do not know the layers of {decoder.config.model_type}"
+    if not compat.is_upstream(type(model).forward) or compat.attention_layers(model.config) is None:
+        return "the model has a forward or layer types of its own"
+    if compat.logit_cap(model) and type(model).__module__ != type(decoder).__module__:
+        return "the kernels do not know whether it caps its logits"
+    return None
 
 
 def in_fusing(fuse: Callable[[], object]) -> str | None:
@@ -55,9 +59,7 @@ def in_model(model: tf.PreTrainedModel) -> str | None:
         return "the model is too small to gain"
     if compat.attention_kind(model.get_decoder().config) not in ("sdpa", "eager"):
         return "its attention is not set to sdpa or eager"
-    if compat.family_of(model.get_decoder()) and (reason := in_code(model)):
-        return reason
-    return in_architecture(model)
+    return in_family(model) or in_code(model) or in_architecture(model)
 
 
 def in_code(model: nn.Module) -> str | None:

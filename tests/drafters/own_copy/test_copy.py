@@ -157,7 +157,8 @@ def test_lookup_stands_in_where_it_cannot_run():
     assert_uses_lookup(llama(), "fast_kernels is False", SELF | dict(fast_kernels=False))
     assert_uses_lookup(llama(), "use_cache is False", use_cache=False)
     assert_uses_lookup(llama().double(), "no kernel for torch.float64")
-    assert_uses_lookup(toys.causal_lm("mixtral", num_local_experts=8), "most of the target's weights are in others")
+    biased_experts = toys.causal_lm("gpt_oss", num_local_experts=8, num_experts_per_tok=2, head_dim=8)
+    assert_uses_lookup(biased_experts, "most of the target's weights are in others")
     with priced():
         assert_uses_lookup(llama().double(), "no kernel", dict(draft="self"))
 
