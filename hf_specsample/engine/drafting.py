@@ -88,7 +88,8 @@ class Drafting:
             request.fall_back(fallback)
         request.stats.runner = runner
         self._explain(planner)
-        request.stats.fallback = self._ranks.agree_on(request.stats.fallback)
+        stats = request.stats
+        stats.fallback, stats.unused = self._ranks.agree_on((stats.fallback, stats.unused))
 
     def _explain(self, planner: Planner) -> None:
         """Why drafters have no tokens in the output. One that only guessed for a cascade has its share in that."""

@@ -55,6 +55,14 @@ def test_short_calls_add_up_to_it(target):
     assert write(target, 30).tokens_per_round > 2
 
 
+def test_the_gain_of_a_named_draft_does_not_pay_for_it(target):
+    draft, call = toys.perturbed(target, 0.03), dict(toys.prompts(), **SAMPLED)
+    with priced(copy=0.2):
+        for tokens in (8, 100):
+            plain(enable(target, draft), **call, max_new_tokens=tokens)
+    assert last_stats(target).tokens_per_round > 1.5 and not is_made(target)
+
+
 def test_it_is_not_made_again_for_each_step_of_training(target):
     write(target, 200)
     for _ in range(5):

@@ -15,7 +15,7 @@ _TRUST = 3  # for a long wait, no more than so many times its length so far
 # What is expected of a copy that has yet to be measured.
 _CHANCE = 0.93
 _STEP = 0.3  # plain passes
-_SHARE_ADDED = 0.75  # of what it would gain alone, on top of the other drafters' gain
+_SHARE_ADDED = 0.3  # of the lesser gain, the copy's or the other drafters', which a cascade adds to the greater
 _LEAST_GAIN = 1.1
 
 
@@ -27,17 +27,16 @@ def tokens_to_come(draft: Draft, *, is_wary: bool = False) -> float:
 def repays_outlay(outlay: Outlay, draft: Draft, appraisal: Appraisal) -> bool:
     """A first reply must repay the copy by itself, out of what it adds to the other drafters.
 
-    After that more replies are likely, so it is enough that all so far take no longer than they would with no draft.
+    After that more replies are likely, so it is enough that it would have been repaid by all of them so far.
     """
     plain = appraisal.plain
     alone = plain / (plain - appraisal.seconds_saved(np.full(draft.wanted.shape, _CHANCE), _STEP * plain))
     speed = appraisal.rate * plain  # like the others, in tokens for each plain pass
-    with_copy = speed + _SHARE_ADDED * (alone - 1)
+    with_copy = max(speed, alone) + _SHARE_ADDED * (min(speed, alone) - 1)
     tokens = tokens_to_come(draft, is_wary=True)
-    saved = tokens * (1 / speed - 1 / with_copy)
     if outlay.written:
         tokens += outlay.written + statistics.fmean(len(text.tokens) - text.prompt for text in draft.texts)
-        saved = tokens * (1 - 1 / with_copy)
+    saved = tokens * (1 / speed - 1 / with_copy)
     return with_copy > _LEAST_GAIN * speed and saved >= outlay.passes + outlay.seconds / plain
 
 

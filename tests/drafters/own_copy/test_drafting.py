@@ -40,7 +40,7 @@ def test_the_fused_step_agrees_with_the_modules(variant, module_rounds):
     target, prompts = samples.llama(variant), toys.prompts(9, 3)
     fused = drafted_logits(target, **prompts)
     assert not module_rounds
-    with mock.patch.object(own_copy, "in_architecture", return_value="not in this test"):
+    with mock.patch.object(own_copy, "in_family", return_value="not in this test"):
         through_modules = drafted_logits(target, **prompts)
     assert module_rounds and distance(fused, through_modules) < 0.02  # inputs near a tie round to other bytes
 
