@@ -3,6 +3,7 @@
 import signal
 import socket
 import threading
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -18,14 +19,16 @@ class Server:
     def run(self) -> None:
         """The model stays on this thread, which loaded it: OpenMP slows down once a second thread has a team too."""
         is_main = threading.current_thread() is threading.main_thread()
-        previous = signal.signal(signal.SIGTERM, lambda *_: self.drain()) if is_main else None
+        # A shell starts a background job with SIGINT ignored, yet whoever sends that means it to stop.
+        handlers: dict[int, Any] = {signal.SIGTERM: lambda *_: self.drain(), signal.SIGINT: signal.default_int_handler}
+        previous = {number: signal.signal(number, handler) for number, handler in handlers.items() if is_main}
         threading.Thread(target=self._serve, name="routes", daemon=True).start()  # Ctrl-C does not wait for it
         log.info("Ready.")
         try:
             self._worker.run()
         finally:
-            if is_main:
-                signal.signal(signal.SIGTERM, previous)
+            for number, handler in previous.items():
+                signal.signal(number, handler)
 
     def drain(self) -> None:
         """Take no more requests. `run` returns once the others have their replies."""

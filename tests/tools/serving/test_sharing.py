@@ -1,6 +1,8 @@
 """Many requests at once, and those that go wrong."""
 
+import contextlib
 import json
+import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -127,3 +129,13 @@ def test_sigterm_lets_a_running_reply_end_and_the_log_has_no_text(folder):
         assert server.process.wait(PATIENCE) == 0
         server.expect(r"^Reply in \S+ s: 300 tokens, \d+ of them from drafts, for a prompt of \d+ with 0 cached$")
         assert "Hello" not in json.dumps(server.seen)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="it has no such signal")
+def test_sigint_stops_a_server_that_a_shell_started_in_the_background(folder):
+    pytest.importorskip("transformers", minversion="5.25")
+    with contextlib.ExitStack() as stack:
+        stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN))
+        server = stack.enter_context(serving("--target", folder / "target", "--device-map", "cpu"))
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(PATIENCE) is not None
