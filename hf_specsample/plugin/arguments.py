@@ -56,10 +56,13 @@ def _set_early_exit(request: Request, layers: Any) -> None:
     most = layer_count(request.target)
     if not (is_count(layers) and 0 < layers <= most):
         raise ValueError(f"assistant_early_exit must be a number of layers from 1 to {most}, not {layers!r}")
-    if layers > (first := compat.first_attention_layer(request.target)):
+    if compat.ties_layers(request.target):
+        request.fall_back("an early exit cannot cut layers that share keys or inputs; use another draft")
+    elif layers <= (first := compat.first_attention_layer(request.target)):
+        request.fall_back(f"an early exit needs an attention layer; set assistant_early_exit to {first + 1} or more")
+    else:
         request.early_exit = int(layers)
         return
-    request.fall_back(f"an early exit needs an attention layer; set assistant_early_exit to {first + 1} or more")
     if not uses_lookup(request.config):
         request.config = replace(request.config, draft_length=0)
 

@@ -35,7 +35,7 @@ class Call:
     def sequences(self):
         if self.output is None:
             prompt, *columns = map(torch.tensor, self.witness.chunks)
-            return torch.column_stack([prompt, *columns])
+            return torch.column_stack([prompt.long(), *columns])  # an empty prompt would be float
         return getattr(self.output, "sequences", self.output)
 
 
@@ -237,6 +237,8 @@ def _excuses(scenario, turn):
         yield "the draft"
     if scenario.draft == "early exit" and scenario.family in ATTEND_LATE:
         yield "an early exit needs an attention layer"
+    if scenario.draft == "early exit" and scenario.family == "wide gemma4":
+        yield "an early exit cannot cut layers"
     if static and scenario.family in SLIDING:
         yield "cannot be rewound"
     if not REWINDS_EVERY_CACHE and (static or {scenario.family, scenario.draft} & {*RECURRENT}):

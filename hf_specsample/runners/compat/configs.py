@@ -114,3 +114,9 @@ def first_attention_layer(model: tf.PreTrainedModel) -> int:
     """Its index in a hybrid of attention and recurrent layers. 0 for any other model."""
     kinds = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
     return next((index for index, kind in enumerate(kinds) if kind not in _RECURRENT_LAYERS), 0)
+
+
+def ties_layers(model: tf.PreTrainedModel) -> bool:
+    """Whether its layers share keys and values, or one table of inputs, as small Gemmas' do."""
+    config = model.config.get_text_config(decoder=True)
+    return any(getattr(config, name, 0) for name in ("num_kv_shared_layers", "hidden_size_per_layer_input"))

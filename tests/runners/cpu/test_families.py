@@ -184,3 +184,10 @@ def test_layers_past_the_configs_count_are_left_out():
     target = llama(num_hidden_layers=3)
     target.config.num_hidden_layers = 2
     assert assert_same(target, target, seeds=[0], **toys.prompts(), **GREEDY).runner == "cpu"
+
+
+def test_an_early_exit_from_layers_that_share_keys_is_refused_by_name():
+    with pytest.warns(UserWarning, match="cannot cut layers"):
+        assert_same(
+            llama("gemma4"), None, only_ours=dict(assistant_early_exit=2), fallback="cannot cut", **toys.prompts()
+        )
