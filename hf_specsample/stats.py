@@ -63,7 +63,7 @@ class SpeculativeStats:
         line += f" on the {runner} runner" if runner else ""
         line += f", {self._acceptance()}, draft {self.draft_seconds:.2f} s, target {self.target_seconds:.2f} s"
         notes = [self.fallback and f"fell back: {self.fallback}", *self.unused.values(), passed_over]
-        return "; ".join([f"{line}, rule {self.verification}", *filter(None, notes)])
+        return "; ".join([f"{line}, rule {self.verification}" if self.drafted else line, *filter(None, notes)])
 
     def _acceptance(self) -> str:
         if not self.drafted:

@@ -6,12 +6,14 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from ..config import OWN_DRAFTS
 from ..plugin.loading.pair import load_pair
 from ..prompts import Example
+from ..tools.bench.comparison import WAYS
 from ..tools.bench.workload import padded
 from ..tools.text.escaping import code_span
 from . import page
-from .runs import Runs, compare
+from .runs import Run, compare
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -28,6 +30,8 @@ def main(target: str = TARGET, draft: str = DRAFT) -> None:
     parser.add_argument("--draft", default=draft, help="a smaller model with the same tokenizer")
     parser.add_argument("--port", type=int)
     args = parser.parse_args()
+    if args.draft in OWN_DRAFTS:
+        parser.error(f"--draft must be a separate model, not {args.draft}")
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
     gr = _gradio()
     app = build(*load_pair(args.target, args.draft))
@@ -40,7 +44,7 @@ def build(target: Any, draft: Any, tokenizer: Any) -> Any:
     """The app, not yet launched."""
     gr = _gradio()
     # One-off costs, such as compiling the kernels, belong to none of the timings.
-    list(compare(target, draft, _inputs(_PROMPT, target, tokenizer), seed=0, max_new_tokens=_WARM_UP_TOKENS))
+    list(compare(target, draft, tokenizer, 0, **_inputs(_PROMPT, target, tokenizer), max_new_tokens=_WARM_UP_TOKENS))
 
     def respond(prompt: str, max_new_tokens: int, temperature: float, seed: int | None) -> Iterator[str]:
         if not prompt.strip() or seed is None:
@@ -52,9 +56,8 @@ def build(target: Any, draft: Any, tokenizer: Any) -> Any:
         if (length := inputs["input_ids"].shape[1]) > _MAX_PROMPT_TOKENS:
             raise gr.Error(f"The prompt has {length} tokens; the limit is {_MAX_PROMPT_TOKENS}.", print_exception=False)
         settings = dict(do_sample=True, temperature=float(temperature)) if temperature else dict(do_sample=False)
-        yield page.render(Runs(), tokenizer)
-        for runs in compare(target, draft, inputs, seed=seed, max_new_tokens=int(max_new_tokens), **settings):
-            yield page.render(runs, tokenizer)
+        for runs in compare(target, draft, tokenizer, seed, **inputs, max_new_tokens=int(max_new_tokens), **settings):
+            yield page.render(runs)
 
     with gr.Blocks(title="Exact speculative sampling", analytics_enabled=False) as app:
         gr.Markdown(
@@ -68,7 +71,7 @@ def build(target: Any, draft: Any, tokenizer: Any) -> Any:
             temperature = gr.Slider(0, 1.5, 0.7, step=0.1, label="Temperature")
             seed = gr.Number(0, label="Seed", precision=0, minimum=0, maximum=2**32 - 1)
             button = gr.Button("Generate", variant="primary")
-        results = gr.HTML(page.render(Runs(), tokenizer), padding=False)
+        results = gr.HTML(page.render({way: Run() for way in WAYS}), padding=False)
         # One visitor at a time: the runs share the global seed, and would slow each other down.
         controls = [prompt, length, temperature, seed]
         gr.on([button.click, prompt.submit], respond, controls, results, concurrency_limit=1, show_progress="minimal")

@@ -1,13 +1,9 @@
 """The demo's results as HTML."""
 
 import html
-from collections.abc import Iterator
-from typing import Any
 
-from ..differences import shared_length
-from ..stats import Origin
-from ..tools.text.pieces import Pieces
-from .runs import Run, Runs
+from ..tools.bench.comparison import SPECULATIVE, on_gain, on_text
+from .runs import CONFIG, Run
 
 # Each origin has its own underline too, for readers who cannot tell the colours apart.
 CSS = """
@@ -31,34 +27,24 @@ _LEGEND = (
 _TEMPLATE_SYNTAX = {ord(character): f"&#{ord(character)};" for character in "${}`\\"}
 
 
-def render(runs: Runs, tokenizer: Any) -> str:
-    plain, kernels, speculative = runs.plain, runs.kernels, runs.speculative
-    gains = [_gain(speculative, kernels, "from speculation"), _gain(speculative, plain, "in all")]
-    panels = (
-        _panel("Plain generate", plain, [], _uncoloured(plain, tokenizer)),
-        _panel(
-            "hf_specsample, no draft",
-            kernels,
-            [_gain(kernels, plain, "from the loop and kernels")],
-            _uncoloured(kernels, tokenizer),
-        ),
-        _panel("hf_specsample, speculative", speculative, gains, _coloured(speculative, tokenizer)),
-    )
-    summary = f'<div class="summary"><div>{_LEGEND}</div><b class="verdict">{_verdict(runs)}</b></div>'
-    return f'<div class="runs">{"".join(panels)}</div>{summary}'
+def render(runs: dict[str, Run]) -> str:
+    speeds = {way: len(run.tokens) / run.seconds for way, run in runs.items() if run.tokens}
+    panels = "".join(_panel(way, run, speeds) for way, run in runs.items())
+    texts = [[token for token, _, _ in run.tokens] for run in runs.values()]
+    verdict = _escape(on_text(texts, CONFIG, sampled=True)) if runs[SPECULATIVE].done else ""
+    summary = f'<div class="summary"><div>{_LEGEND}</div><b class="verdict">{verdict}</b></div>'
+    return f'<div class="runs">{panels}</div>{summary}'
 
 
-def _panel(title: str, run: Run, gains: list[str], text: str) -> str:
-    speed = f"{run.speed:.1f} tokens/s" if run.tokens else "&nbsp;"
-    notes = [", ".join(filter(None, gains)), _counts(run)]
+def _panel(way: str, run: Run, speeds: dict[str, float]) -> str:
+    speed = f"{speeds[way]:.1f} tokens/s" if way in speeds else "&nbsp;"
+    notes = [on_gain(way, speeds, CONFIG) if run.done and way in speeds else "", _counts(run)]
+    spans = [(origin if way == SPECULATIVE else None, _escape(text)) for _, text, origin in run.tokens if text]
+    text = "".join(f'<span class="{origin}">{text}</span>' if origin else text for origin, text in spans)
     return (
-        f'<div class="run"><div class="title">{title}</div><div class="speed">{speed}</div>'
+        f'<div class="run"><div class="title">{way.capitalize()}</div><div class="speed">{speed}</div>'
         f'<div class="note">{"<br>".join(map(_escape, filter(None, notes)))}</div><div class="text">{text}</div></div>'
     )
-
-
-def _gain(run: Run, baseline: Run, cause: str) -> str:
-    return f"{run.speed / baseline.speed:.2f}\N{MULTIPLICATION SIGN} {cause}" if run.done and baseline.speed else ""
 
 
 def _counts(run: Run) -> str:
@@ -69,33 +55,6 @@ def _counts(run: Run) -> str:
         accepted = f"{stats.accepted} of {stats.drafted} accepted ({stats.acceptance_rate:.0%})"
         return f"{accepted}, {stats.tokens_per_round:.1f} tokens a round"
     return f"{len(run.tokens)} tokens in {run.seconds:.1f} s" if run.tokens else ""
-
-
-def _verdict(runs: Runs) -> str:
-    if not runs.speculative.done:
-        return ""
-    texts = [runs.plain.ids, runs.kernels.ids, runs.speculative.ids]
-    if all(ids == texts[0] for ids in texts):
-        return "All three texts are the same."
-    shared = shared_length(*texts)
-    return f"The texts part at token {shared + 1}. Rounding can flip a near tie, above all in 16-bit."
-
-
-def _uncoloured(run: Run, tokenizer: Any) -> str:
-    return _escape("".join(text for text, _ in _pieces(run, tokenizer)))
-
-
-def _coloured(run: Run, tokenizer: Any) -> str:
-    pieces = [(text, origin) for text, origin in _pieces(run, tokenizer) if text]
-    return "".join(f'<span class="{origin or ""}">{_escape(text)}</span>' for text, origin in pieces)
-
-
-def _pieces(run: Run, tokenizer: Any) -> Iterator[tuple[str, Origin | None]]:
-    pieces = Pieces(tokenizer)
-    origin = None
-    for token, origin in list(run.tokens):  # a copy, as another thread is adding to them
-        yield pieces.add(token), origin
-    yield pieces.flush(), origin
 
 
 def _escape(text: str) -> str:

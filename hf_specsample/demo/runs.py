@@ -1,16 +1,19 @@
 """One prompt and seed generated three ways, one after the other, for the demo."""
 
-import functools
 import threading
 from collections.abc import Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..config import SpeculativeConfig
 from ..stats import Origin, SpeculativeStats
-from ..tools.bench.modes import PLAIN, Mode, tuned
-from ..tools.bench.timing import Arrival, take_turns, time_call
+from ..tools.bench import comparison
+from ..tools.bench.modes import Mode
+from ..tools.bench.timing import ONE_ANSWER, Arrival, time_call
+from ..tools.text.pieces import Pieces
 
+CONFIG = SpeculativeConfig()  # its rule draws the very tokens that plain `generate` draws
 _REDRAW_SECONDS = 0.1
 
 
@@ -18,51 +21,33 @@ _REDRAW_SECONDS = 0.1
 class Run:
     """One generation so far. `seconds` covers the whole call, reading the prompt included."""
 
-    tokens: list[tuple[int, Origin | None]] = field(default_factory=list)
+    tokens: list[tuple[int, str, Origin | None]] = field(default_factory=list)  # each with its text
     seconds: float = 0.0
     done: bool = False
     stats: SpeculativeStats | None = None
 
-    @property
-    def ids(self) -> list[int]:
-        return [token for token, _ in self.tokens]
 
-    @property
-    def speed(self) -> float:
-        return len(self.tokens) / self.seconds if self.seconds else 0.0
+def compare(target: Any, draft: Any, tokenizer: Any, seed: int, **arguments: Any) -> Iterator[dict[str, Run]]:
+    """Yields the runs as they grow, by way. Closing the iterator stops the generation."""
+    runs, abandoned = {way: Run() for way in comparison.WAYS}, threading.Event()
 
+    def measure(mode: Mode) -> None:
+        run, pieces = runs[mode.name], Pieces(tokenizer)
 
-@dataclass
-class Runs:
-    plain: Run = field(default_factory=Run)
-    kernels: Run = field(default_factory=Run)  # our loop and kernels, drafting nothing
-    speculative: Run = field(default_factory=Run)
+        def record(arrival: Arrival) -> None:
+            if abandoned.is_set():
+                raise CancelledError
+            run.seconds = arrival.seconds
+            run.tokens += [(token, pieces.add(token), arrival.origin) for token in arrival.tokens]
 
-
-def compare(target: Any, draft: Any, inputs: Any, *, seed: int, **settings: Any) -> Iterator[Runs]:
-    """Yields the runs as they grow. Closing the iterator stops the generation."""
-    runs, abandoned = Runs(), threading.Event()
-    # The coupled rule, which a tuned length uses too, draws the very tokens that plain `generate` draws.
-    ways = {
-        PLAIN: runs.plain,
-        Mode("off", arguments=dict(speculative_config=dict(draft_length=0, verification="coupled"))): runs.kernels,
-        tuned("draft", dict(assistant_model=draft)): runs.speculative,
-    }
-
-    def record(run: Run, arrival: Arrival) -> None:
-        if abandoned.is_set():
-            raise CancelledError
-        run.tokens += [(token, arrival.origin) for token in arrival.tokens]
-        run.seconds = arrival.seconds
-
-    def measure(mode: Mode, arguments: dict[str, Any]) -> None:
-        run = ways[mode]
-        run.stats = time_call(target, mode, arguments, seed, functools.partial(record, run)).stats
+        run.stats = time_call(target, mode, arguments | ONE_ANSWER, seed, record).stats
         run.done = True
 
+    modes = comparison.modes(dict(assistant_model=draft, speculative_config=CONFIG))
     with ThreadPoolExecutor(1) as pool:  # so that the clock never waits for the page
-        result = pool.submit(lambda: list(take_turns(measure, list(ways), [dict(inputs) | settings])))
+        result = pool.submit(list, map(measure, modes))
         try:
+            yield runs
             while wait([result], _REDRAW_SECONDS).not_done:
                 yield runs
         finally:

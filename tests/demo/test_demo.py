@@ -1,6 +1,7 @@
 """The demo's three runs, its page, and the app around them."""
 
 import html
+import itertools
 import re
 import threading
 
@@ -9,7 +10,8 @@ import torch
 
 from hf_specsample import SpeculativeStats
 from hf_specsample.demo import app, page
-from hf_specsample.demo.runs import Run, Runs, compare
+from hf_specsample.demo.runs import Run, compare
+from hf_specsample.tools.bench.comparison import WAYS
 
 from .. import toys
 from ..tools.text.tokenizers import byte_tokenizer
@@ -30,49 +32,57 @@ def test_the_three_runs_give_plain_generates_text_one_after_the_other():
     (target, draft), inputs, settings = toys.pair(), toys.prompts(), dict(do_sample=True, max_new_tokens=24)
     torch.manual_seed(5)
     expected = target.generate(**inputs, **settings)[0, 7:].tolist()
-    for runs in compare(target, draft, inputs, seed=5, **settings):
-        assert (runs.plain.done or not runs.kernels.tokens) and (runs.kernels.done or not runs.speculative.tokens)
-    assert runs.plain.ids == runs.kernels.ids == runs.speculative.ids == expected
-    assert runs.plain.stats is None and runs.kernels.stats.drafted == 0 < runs.speculative.stats.drafted
-    assert [origin for _, origin in runs.speculative.tokens].count("accepted") == runs.speculative.stats.accepted
+    for runs in compare(target, draft, toys.tokenizer(), 5, **inputs, **settings):
+        assert all(not later.tokens or earlier.done for earlier, later in itertools.pairwise(runs.values()))
+    plain, kernels, speculative = runs.values()
+    assert [[token for token, _, _ in run.tokens] for run in runs.values()] == [expected] * 3
+    assert plain.stats is None and kernels.stats.drafted == 0 < speculative.stats.drafted
+    assert [origin for _, _, origin in speculative.tokens].count("accepted") == speculative.stats.accepted
 
 
 def test_leaving_the_page_stops_the_generation():
-    (target, draft), threads = toys.pair(), threading.active_count()
-    updates = compare(target, draft, toys.prompts(), seed=0, max_new_tokens=5000)
+    threads = threading.active_count()
+    updates = compare(*toys.pair(), toys.tokenizer(), 0, **toys.prompts(), max_new_tokens=5000)
     runs = next(updates)
     updates.close()
-    assert len(runs.plain.tokens) < 5000 and threading.active_count() <= threads
+    assert len(runs[WAYS[0]].tokens) < 5000 and threading.active_count() <= threads
 
 
 def test_a_failure_reaches_the_caller():
+    settings = dict(do_sample=True, temperature=-1.0, max_new_tokens=4)
     with pytest.raises(ValueError, match="temperature"):
-        list(compare(*toys.pair(), toys.prompts(), seed=0, do_sample=True, temperature=-1.0, max_new_tokens=4))
+        list(compare(*toys.pair(), toys.tokenizer(), 0, **toys.prompts(), **settings))
 
 
 def test_model_text_stays_text():
-    tokenizer, text = toys.tokenizer(), '</div><b onclick="x">&amp; ${1+1} {{value}} \\n'
-    run = Run([(token, "accepted") for token in tokenizer.encode(text)], 1.0, done=True)
-    markup = page.render(Runs(run, run, run), tokenizer)
+    text = '</div><b onclick="x">&amp; ${1+1} {{value}} \\n'
+    markup = page.render(dict.fromkeys(WAYS, Run([(5, text, "accepted")], 1.0, done=True)))
     assert texts(markup) == [text] * 3
     assert not re.search(r"<b onclick|[${}\\]", markup)
 
 
 def test_a_character_split_across_tokens_is_shown_whole():
     tokenizer = byte_tokenizer()
-    run = Run(list(zip(tokenizer.encode("aé"), ["accepted", "accepted", "recovered"], strict=True)), 1.0)
-    markup = page.render(Runs(speculative=run), tokenizer)
-    assert '<span class="accepted">a</span><span class="recovered">é</span></div>' in markup
+    ids = [5, *tokenizer.encode("aé")]
+    spelling = dict(prefix_allowed_tokens_fn=lambda _, text: [ids[len(text)]], max_new_tokens=3)
+    *_, runs = compare(*toys.pair(vocab_size=256), tokenizer, 0, input_ids=torch.tensor([ids[:1]]), **spelling)
+    assert re.search(r'"text"><span class="\w+">a</span><span class="\w+">é</span></div>', page.render(runs))
 
 
 def test_the_gain_from_speculation_is_shown_apart_from_that_of_the_kernels():
-    tokens, stats = [(5, "bonus")] * 12, SpeculativeStats(new_tokens=12, rounds=4, drafted=10, accepted=8)
-    runs = Runs(Run(tokens, 6.0, True), Run(tokens, 3.0, True), Run(tokens, 2.0, True, stats))
-    markup = page.render(runs, toys.tokenizer()).replace("\N{MULTIPLICATION SIGN}", "x")
-    for figure in ("2.00x from the loop and kernels", "1.50x from speculation", "3.00x in all", "(80%)", "the same"):
-        assert figure in markup
-    runs.speculative.tokens = [*tokens[:4], (6, "bonus")]
-    assert "part at token 5" in page.render(runs, toys.tokenizer())
+    tokens, stats = [(5, "a", "bonus")] * 12, SpeculativeStats(new_tokens=12, rounds=4, drafted=10, accepted=8)
+    runs = dict(zip(WAYS, [Run(tokens, 6.0, True), Run(tokens, 3.0, True), Run(tokens, 2.0, True, stats)], strict=True))
+    for figure in ("2.00x from the kernels", "1.50x from speculation", "3.00x in all", "(80%)", "the same"):
+        assert figure in page.render(runs)
+    runs[WAYS[2]].tokens = [*tokens[:4], (6, "b", "bonus")]
+    assert "from token 5 on" in page.render(runs)
+
+
+def test_a_draft_that_is_no_separate_model_is_refused_before_anything_loads(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["demo", "--target", "missing", "--draft", "self"])
+    with pytest.raises(SystemExit):
+        app.main()
+    assert "--draft must be a separate model" in capsys.readouterr().err
 
 
 def test_the_app_answers_and_refuses_bad_input(monkeypatch):

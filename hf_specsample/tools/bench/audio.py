@@ -10,8 +10,6 @@ from ... import notices
 from ...runners import compat
 from .workload import Batch
 
-# Whisper then decodes once, and returns its prompt and its end of text as other models do.
-SETTINGS = {"force_unique_generate_call": True}
 _SUFFIXES = {".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff"}
 
 
@@ -55,7 +53,8 @@ def make_batches(clips: Sequence[np.ndarray], size: int, target: Any, extractor:
     batches: list[Batch] = []
     for start in range(0, len(clips) - size + 1, size):
         inputs = extractor(list(clips[start : start + size]), **options).to(device, target.dtype)
-        batches.append(Batch(f"{len(batches) + 1} audio", dict(inputs)))
+        # Whisper then decodes once, and returns its prompt and its end of text as other models do.
+        batches.append(Batch(f"{len(batches) + 1} audio", dict(inputs, force_unique_generate_call=True)))
     return batches
 
 

@@ -1,5 +1,6 @@
 """Whether a mode wrote what plain `generate` wrote, and how close the call was where it did not."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -45,8 +46,9 @@ def deciding_scores(target: Any, arguments: dict[str, Any], seed: int, count: in
     It runs again, as a single pass over its text would round differently from its steps.
     """
     torch.manual_seed(seed)
-    steps = _FirstSteps(count)
-    recording = dict(output_scores=True, return_dict_in_generate=True, stopping_criteria=[steps])
+    steps = itertools.count(1)
+    criteria = [lambda *_, **__: next(steps) >= count]  # a smaller `max_new_tokens` would move a forced end of text
+    recording = dict(output_scores=True, return_dict_in_generate=True, stopping_criteria=criteria)
     scores = list(target.generate(**arguments | recording).scores)
     if not arguments.get("do_sample"):
         return scores
@@ -70,14 +72,3 @@ def is_near_tie(scores: list[Tensor], difference: Difference, dtype: torch.dtype
     winning = float(scores[difference.position][difference.row, difference.expected])
     epsilon = max(torch.finfo(dtype).eps, _LEAST_EPSILON)
     return abs(gap) <= _ROUNDINGS * epsilon * max(abs(winning), _LEAST_SCORE)
-
-
-class _FirstSteps:
-    """A stopping criterion. A smaller `max_new_tokens` would move a forced end-of-text token."""
-
-    def __init__(self, count: int) -> None:
-        self._left = count
-
-    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
-        self._left -= 1
-        return torch.full((len(input_ids),), self._left <= 0, device=input_ids.device)

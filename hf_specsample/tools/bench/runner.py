@@ -15,12 +15,13 @@ from ...engine.request import Request
 from ...plugin.entry import disable
 from ...runners import compat
 from ..text.escaping import one_line
-from . import forecast, matching
-from .modes import AUTO, LOOKUP_ALONE, PLAIN, Mode
+from . import matching
+from .modes import AUTO, LOOKUP_ALONE, OFF, PLAIN, Mode
 from .timing import Run, Trial, take_turns, time_call
 from .workload import Batch
 
 _WARM_UP_TOKENS = 12
+_PROBE_TOKENS = 6
 _LOG_REDRAW_SECONDS = 30  # a log keeps every redraw of the progress bar
 
 
@@ -55,7 +56,6 @@ class Benchmark:
         After the warm-up, `announce` is told how many seconds the rest should take.
         """
         results = self.results
-        self._drop_assisted_in_batches()
         self._make_copy()
         calls = len(results.modes) * (1 + repeats * len(results.batches))
         pause = 0 if sys.stderr.isatty() else _LOG_REDRAW_SECONDS
@@ -65,20 +65,13 @@ class Benchmark:
             (first,) = take_turns(measure, results.modes, [warm_up])
             if announce is not None:
                 bar.clear()
-                warm_ups = {mode: first.runs[mode] for mode in results.modes}
-                announce(repeats * forecast.seconds_a_repeat(self._target, warm_ups, results.batches, self._settings))
+                announce(repeats * self._seconds_a_repeat(first.runs))
             for trial in take_turns(measure, results.modes, results.batches, repeats=repeats):
                 runs = {mode: trial.runs[mode] for mode in results.modes}
                 if PLAIN in runs:
                     self._compare(runs, results.batches[trial.job])
                 results.trials.append(trial._replace(runs=runs))
         return results
-
-    def _drop_assisted_in_batches(self) -> None:
-        assisted = [mode for mode in self.results.modes if mode.kind == "assisted"]
-        if assisted and len(self.results.batches[0].main_input) > 1:
-            self.results.modes = [mode for mode in self.results.modes if mode not in assisted]
-            self.results.notes.append("assisted did not run: stock assisted generation refuses batches")
 
     def _make_copy(self) -> None:
         """Or a timed call would. A named draft then guesses for it, and must beat what "auto" does without one."""
@@ -102,6 +95,20 @@ class Benchmark:
             inputs = {name: value[:, columns] for name, value in inputs.items()}
         return inputs | {"max_new_tokens": length, "min_new_tokens": length}
 
+    def _seconds_a_repeat(self, warm_ups: dict[Mode, Run]) -> float:
+        """As if no draft paid and no answer ended early.
+
+        Our modes' warm-ups hold one-off costs, so one more short call, on the longest prompt, stands for them.
+        """
+        batches, tokens = self.results.batches, self._settings["max_new_tokens"]
+        longest = max(batches, key=lambda batch: batch.length)
+        short = dict.fromkeys(["min_new_tokens", "max_new_tokens"], min(_PROBE_TOKENS, tokens))
+        probe = time_call(self._target, OFF, longest.inputs | self._settings | short, 0)
+        reading = probe.first_token_seconds * sum(batch.length for batch in batches) / longest.length
+        runs = [warm_ups[mode] if mode.stock else probe for mode in self.results.modes]
+        steps = [run.decode_seconds * len(run.tokens) / max(run.decode_tokens, 1) for run in runs]
+        return sum(reading + len(batches) * tokens * step for step in steps)
+
     def _time(self, bar: Any, mode: Mode, batch: Batch) -> Run | None:
         """None if the mode is dropped."""
         bar.set_description(one_line(f"{batch.label}: {mode.name}"), refresh=sys.stderr.isatty())
@@ -110,7 +117,7 @@ class Benchmark:
         except Exception as error:
             if mode.kind != "assisted":
                 raise
-            # It refuses many pairs that we take, and says so with errors of every type.
+            # It refuses batches and many pairs that we take, and says so with errors of every type.
             self.results.modes.remove(mode)
             reason = f"{type(error).__name__}: {' '.join(str(error).split())}"
             self.results.notes.append(f"{mode.name} is left out: stock assisted generation raised {reason}")

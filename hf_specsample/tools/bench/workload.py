@@ -16,7 +16,7 @@ from ...runners import compat
 @dataclass
 class Batch:
     label: str
-    inputs: dict[str, Tensor]
+    inputs: dict[str, Any]
 
     @property
     def is_text(self) -> bool:

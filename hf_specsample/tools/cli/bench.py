@@ -2,13 +2,12 @@
 
 import argparse
 import contextlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ...config import SpeculativeConfig
 from ...plugin.loading.pair import LoadedDraft, Models
-from ..bench import files, forecast, plot, table, workload
+from ..bench import files, plot, table, workload
 from ..bench.modes import KINDS, LOOKUP_AS_DRAFT, Mode, plan, tuned
 from ..bench.report import build_report
 from ..bench.runner import Benchmark, Results
@@ -47,18 +46,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     _check_outputs(args)
-    work = workloads.prepare(args)
+    models, batches, source, available = workloads.load(args)
     is_unnamed = args.draft is None and args.early_exit is None
-    models = loading.load(args)
     settings = options.sampling_kwargs(args)
     drafts = [LOOKUP_AS_DRAFT, *_drafts(args, models)] if is_unnamed else _drafts(args, models)
     modes = plan(drafts, args.modes, args.lengths, do_sample=settings["do_sample"])
-    batches = work.batches(models)
     setup = {
         "target": args.target,
         "dtype": str(models.target.dtype).removeprefix("torch."),
         "device": str(batches[0].main_input.device),
-        "prompts": work.source,
+        "prompts": source,
         "prompt_count": len(batches) * args.batch_size,
         "batch_size": args.batch_size,
         "repeats": args.repeats,
@@ -67,13 +64,13 @@ def run(args: argparse.Namespace) -> None:
     }
     print(
         f"{one_line(args.target)} ({setup['dtype']}, {setup['device']}): "
-        f"{setup['prompt_count']} of {work.available} prompts, "
+        f"{setup['prompt_count']} of {available} prompts, "
         f"batch size {args.batch_size}, up to {args.max_new_tokens} tokens, "
         f"{'sampled' if settings['do_sample'] else 'greedy'}, repeats {args.repeats}",
         flush=True,
     )
     fixed = ONE_ANSWER | {"pad_token_id": workload.padding_id(models.tokenizer)}
-    benchmark = Benchmark(models.target, modes, batches, settings | fixed | work.settings, setup["seed"])
+    benchmark = Benchmark(models.target, modes, batches, settings | fixed, setup["seed"])
     try:
         benchmark.run(args.repeats, announce=_announce)
     except (Exception, KeyboardInterrupt):
@@ -85,7 +82,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _announce(seconds: float) -> None:
-    print(f"Expect about {forecast.in_words(seconds)}, or less if drafts pay or answers end early.\n", flush=True)
+    wait = f"{max(seconds, 1):.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"
+    print(f"Expect about {wait}, or less if drafts pay or answers end early.\n", flush=True)
 
 
 def _words(text: str) -> list[str]:
@@ -133,11 +131,9 @@ def _short_names(drafts: list[LoadedDraft]) -> list[str]:
 
 def _publish(results: Results, setup: dict[str, Any], args: argparse.Namespace) -> None:
     report = build_report(results, setup)
-    outputs: list[Callable[[], object]] = [lambda: print(table.render(report), flush=True)]
-    if args.json is not None:
-        outputs.append(lambda: files.save_json(args.json, report))
-    if args.plot is not None:
-        outputs.append(lambda: files.save(args.plot, plot.image(report, args.plot.suffix)))
-    with contextlib.ExitStack() as stack:  # each is tried, even if an earlier one fails
-        for output in reversed(outputs):
-            stack.callback(output)
+    with contextlib.ExitStack() as later:  # each output is tried, even if another fails
+        if args.plot is not None:
+            later.callback(lambda: files.save(args.plot, plot.image(report, args.plot.suffix)))
+        if args.json is not None:
+            later.callback(files.save_json, args.json, report)
+        print(table.render(report), flush=True)

@@ -9,13 +9,16 @@ from typing import Any
 import torch
 import transformers as tf
 
+from ...config import SpeculativeConfig
 from ...prompts import Example
 from ...runners import compat
+from ..bench import comparison
 from ..bench.modes import Mode
-from ..bench.timing import ONE_ANSWER, Run, take_turns, time_call
+from ..bench.timing import ONE_ANSWER, Run, time_call
 from ..bench.workload import padded
 from ..text.escaping import one_line
-from . import comparison, loading, options, prompt_file
+from ..text.tables import aligned
+from . import loading, options, prompt_file
 from .streaming import Printer, legend
 
 _WARM_UP_PROMPT = 4
@@ -57,27 +60,31 @@ def run(args: argparse.Namespace) -> None:
     request = padded([prompt], target, padding=0) | settings | {"max_new_tokens": room}
     config = options.speculative_config(args)
     drafting = options.drafting_kwargs(config, tokenizer, next(iter(drafts), None), args.early_exit)
-    speculative = Mode(comparison.SPECULATIVE, arguments=drafting)
+    plain, undrafted, speculative = modes = comparison.modes(drafting)
     seed = torch.seed() if args.seed is None else args.seed
 
     warnings.filterwarnings("ignore", "hf_specsample is not speculating")  # the stats say why
     if sys.stderr.isatty():
         tf.logging.enable_progress_bar()  # for the 4-bit copy, now that the loading is over
-    if not args.compare:
-        _stream(target, speculative, request, seed, tokenizer, args.color)
-        return
-
-    def measure(mode: Mode, arguments: dict[str, Any]) -> Run:
-        if mode is not speculative or arguments is not request:
-            return time_call(target, mode, arguments, seed)
-        reply = _stream(target, mode, arguments, seed, tokenizer, args.color)
+    if args.compare:
+        warm_up = padded([prompt[:_WARM_UP_PROMPT]], target, padding=0) | settings
+        for mode in reversed(modes):
+            time_call(target, mode, warm_up | {"max_new_tokens": min(_WARM_UP_TOKENS, room)}, seed)
+    runs = {speculative: _stream(target, speculative, request, seed, tokenizer, args.color)}
+    if args.compare:
         print("\nTiming the same request without drafting, then with plain generate...", flush=True)
-        return reply
+        runs |= {mode: time_call(target, mode, request, seed) for mode in (undrafted, plain)}
+        print(_speeds({mode.name: runs[mode] for mode in modes}, config))
+        texts = [runs[mode].tokens[0] for mode in (plain, speculative)]
+        print(comparison.on_text(texts, config, sampled=settings["do_sample"]))
 
-    warm_up = padded([prompt[:_WARM_UP_PROMPT]], target, padding=0) | settings
-    warm_up["max_new_tokens"] = min(_WARM_UP_TOKENS, room)
-    (trial,) = take_turns(measure, [speculative, *comparison.baselines(config)], [request], warm_up=warm_up)
-    print(comparison.render(trial, config, sampled=settings["do_sample"]))
+
+def _speeds(runs: dict[str, Run], config: SpeculativeConfig) -> str:
+    if not all(run.decode_tokens for run in runs.values()):
+        return "Too few tokens to time."
+    speeds = {way: run.tokens_per_second for way, run in runs.items()}
+    rows = [[way, f"{speed:.1f} tokens/s", comparison.on_gain(way, speeds, config)] for way, speed in speeds.items()]
+    return aligned([["", "speed", "gain"], *rows])
 
 
 def _stream(target: Any, mode: Mode, request: dict[str, Any], seed: int, tokenizer: Any, color: str) -> Run:

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import secrets
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -128,7 +129,7 @@ def _encoded(
 
 
 def _answer(answers: Answers, prompts: dict[int, list[int]], models: Models, file: AnswerFile, *, quiet: bool) -> None:
-    ends = models.target.generation_config.eos_token_id
+    began, ends = time.perf_counter(), models.target.generation_config.eos_token_id
     for index, reply in tqdm(answers.to(prompts), total=len(prompts), unit="prompt", disable=quiet or None):
         if isinstance(reply, Exception):
             file.append(index, None, None, str(reply) or type(reply).__name__)
@@ -137,7 +138,7 @@ def _answer(answers: Answers, prompts: dict[int, list[int]], models: Models, fil
         text = models.tokenizer.decode(reply[:-1] if has_ended else reply, skip_special_tokens=True)
         file.append(index, text, "stop" if has_ended else "length", None)
     if stats := last_stats(models.target):
-        print(one_line(str(stats)), flush=True)
+        print(one_line(f"{stats.total_tokens / (time.perf_counter() - began):.1f} tokens/s; {stats}"), flush=True)
 
 
 def _finish(file: AnswerFile, count: int, kept: int, path: Path) -> None:

@@ -33,7 +33,7 @@ class Printer:
 
     def end(self) -> None:
         if self._origin is not None:
-            self._print(self._pieces.flush())
+            self._print(self._pieces.rest())
             print(file=self._out, flush=True)
 
     def _print(self, text: str) -> None:

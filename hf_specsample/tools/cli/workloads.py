@@ -1,8 +1,7 @@
 """What `bench` runs on: text prompts or audio files. Both are read and checked before any weights."""
 
 import argparse
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import transformers as tf
 
@@ -19,10 +18,10 @@ _BATCHES = 4
 
 
 class Workload(NamedTuple):
+    models: Models
+    batches: list[Batch]
     source: str
     available: int  # prompts to choose from
-    batches: Callable[[Models], list[Batch]]
-    settings: dict[str, Any]  # for every call of `generate`
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--batch-size", type=values.positive_int, default=1, metavar="N", help="default: 1")
 
 
-def prepare(args: argparse.Namespace) -> Workload:
+def load(args: argparse.Namespace) -> Workload:
     if (args.column or args.split) and args.prompts is None:
         raise ValueError("--column and --split need --prompts")
     set_verbosity(args.verbose)
@@ -56,20 +55,16 @@ def _text(args: argparse.Namespace) -> Workload:
     if compat.is_whisper(Checkpoint.find(args.target, args.trust_remote_code).config):
         raise ValueError(f"{args.target!r} reads audio, not text: give it files with --audio")
     loading.require_encodable(chosen, args, args.chat_template_kwargs)
-
-    def batches(models: Models) -> list[Batch]:
-        return workload.make_batches(
-            chosen, args.batch_size, models.target, models.tokenizer, args.max_new_tokens, args.chat_template_kwargs
-        )
-
-    return Workload(args.prompts or "built-in", len(examples), batches, {})
+    models = loading.load(args)
+    batches = workload.make_batches(
+        chosen, args.batch_size, models.target, models.tokenizer, args.max_new_tokens, args.chat_template_kwargs
+    )
+    return Workload(models, batches, args.prompts or "built-in", len(examples))
 
 
 def _audio(args: argparse.Namespace) -> Workload:
     if args.prompts is not None or args.chat_template_kwargs:
-        raise ValueError(
-            "--audio takes the place of text, so it goes with neither --prompts nor --chat-template-kwargs"
-        )
+        raise ValueError("--audio replaces text, so it goes with neither --prompts nor --chat-template-kwargs")
     if options.sampling_kwargs(args)["do_sample"] and args.temperature is None:
         raise ValueError("Whisper samples only at a temperature that is given: add --temperature")
     files = audio.find_files(args.audio)
@@ -79,11 +74,9 @@ def _audio(args: argparse.Namespace) -> Workload:
         raise ValueError(f"--audio is for Whisper, and {args.target!r} is a {checkpoint.config.model_type} model")
     extractor = checkpoint.weights.load(tf.AutoFeatureExtractor)
     clips = [audio.read_clip(path, extractor) for path in chosen]
-
-    def batches(models: Models) -> list[Batch]:
-        return audio.make_batches(clips, args.batch_size, models.target, extractor)
-
-    return Workload(" ".join(args.audio), len(files), batches, audio.SETTINGS)
+    models = loading.load(args)
+    batches = audio.make_batches(clips, args.batch_size, models.target, extractor)
+    return Workload(models, batches, " ".join(args.audio), len(files))
 
 
 def _count(args: argparse.Namespace, available: int, flag: str) -> int:

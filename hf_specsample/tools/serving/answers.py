@@ -4,13 +4,14 @@ import abc
 import json
 import secrets
 import time
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from .errors import ApiError
-from .fields import TextRequest
-from .replies import Reply
-from .served import Served
+from .parsing import Delta
+from .plans import Plan
+from .replies import Prompt, Reply
 from .tasks import Task
 
 Json = dict[str, Any]
@@ -41,41 +42,57 @@ class Answer(abc.ABC):
 
 
 class Choices(Answer):
-    """The part that chat completions and completions share."""
+    """Chat completions and completions. A chunk of a stream is a body whose one choice has only the latest delta."""
 
-    tasks: Sequence[Reply]
+    def __init__(self, plan: Plan, prompts: Sequence[Prompt], prefix: str, kind: str) -> None:
+        """`prefix` begins its id, and `kind` is its `object`."""
+        self.tasks: Sequence[Reply] = [Reply(plan, prompt, seed) for prompt in prompts for seed in plan.seeds()]
+        self.is_streamed, self._plan = plan.request.stream, plan
+        self._deltas: list[list[Delta]] = [[] for _ in self.tasks]
+        self._head = dict(id=new_id(prefix), object=kind, created=int(time.time()), model=plan.served.names[0])
+        if plan.request.stream_options.include_usage:
+            self._head["usage"] = None
 
-    def __init__(self, served: Served, request: TextRequest, replies: Sequence[Reply], n: int, prefix: str) -> None:
-        """There are `n` of the `replies` for each prompt."""
-        self.tasks, self.is_streamed, self._n = replies, request.stream, n
-        self._head = dict(id=new_id(prefix), created=int(time.time()), model=served.names[0])
-        self._streams_usage = request.stream_options.include_usage
+    @abc.abstractmethod
+    def _fields(self, index: int, deltas: list[Delta]) -> Json:
+        """Those of a choice that hold its `deltas`, with their `logprobs`."""
 
-    def chunk(self, kind: str, *choices: Json) -> Json:
-        return self._head | dict(object=kind, choices=choices) | (dict(usage=None) if self._streams_usage else {})
+    def opening(self) -> Iterator[Json]:
+        """What a route has put before the replies."""
+        for index, deltas in enumerate(self._deltas):
+            if deltas:
+                yield self._head | dict(choices=[self._choice(index, deltas, is_last=False)])
 
-    def last_chunks(self, kind: str) -> list[Json | str]:
-        return [self.with_usage(kind), "[DONE]"] if self._streams_usage else ["[DONE]"]
+    def add(self, index: int, result: Delta | None) -> Iterator[Json]:
+        deltas = [] if result is None else [result]
+        self._deltas[index] += deltas
+        yield self._head | dict(choices=[self._choice(index, deltas, is_last=result is None)])
 
-    def with_usage(self, kind: str, *choices: Json) -> Json:
-        firsts = self.tasks[:: self._n]
-        prompt, written = _total(firsts, "prompt"), _total(self.tasks, "tokens")
-        usage = dict(
-            prompt_tokens=prompt,
-            completion_tokens=written,
-            total_tokens=prompt + written,
-            prompt_tokens_details=dict(cached_tokens=_total(firsts, "cached")),
-            completion_tokens_details=dict(
-                reasoning_tokens=_total(self.tasks, "reasoning"),
-                accepted_prediction_tokens=_total(self.tasks, "repeated"),
-                rejected_prediction_tokens=_total(self.tasks, "not_repeated"),
-            ),
+    def closing(self) -> Iterator[Json | str]:
+        if "usage" in self._head:
+            yield self._head | dict(choices=[], usage=self._usage())
+        yield "[DONE]"
+
+    def whole(self) -> Json:
+        choices = [self._choice(index, deltas, is_last=True) for index, deltas in enumerate(self._deltas)]
+        return self._head | dict(choices=choices, usage=self._usage())
+
+    def _choice(self, index: int, deltas: list[Delta], *, is_last: bool) -> Json:
+        reason = self.tasks[index].finish_reason if is_last else None
+        choice = dict(index=index, **self._fields(index, deltas), finish_reason=reason)
+        return choice | dict(logprobs=None) if self._plan.alternatives is None else choice
+
+    def _usage(self) -> Json:
+        written = sum((reply.tokens for reply in self.tasks), Counter[str]())
+        read = sum((reply.tokens for reply in self.tasks[:: self._plan.choices]), Counter[str]())  # each prompt once
+        details = ("reasoning", "accepted_prediction", "rejected_prediction")
+        return dict(
+            prompt_tokens=read["prompt"],
+            completion_tokens=written["completion"],
+            total_tokens=read["prompt"] + written["completion"],
+            prompt_tokens_details=dict(cached_tokens=read["cached"]),
+            completion_tokens_details={f"{kind}_tokens": written[kind] for kind in details},
         )
-        return self.chunk(kind, *choices) | dict(usage=usage)
-
-
-def _total(replies: Sequence[Reply], count: str) -> int:
-    return sum(getattr(reply.counts, count) for reply in replies)
 
 
 def new_id(prefix: str) -> str:

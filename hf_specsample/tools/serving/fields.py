@@ -109,6 +109,14 @@ class TextRequest(Fields):
     generation_config: GenerationConfig = GenerationConfig()
 
 
+class Conversation(TextRequest):
+    """What a chat and a response share. Each spells its `tools` and `tool_choice` in its own way."""
+
+    parallel_tool_calls: bool = True
+    top_logprobs: Alternatives = 0
+    chat_template_kwargs: dict[str, Any] = {}
+
+
 Kind = TypeVar("Kind", bound=Fields)
 
 

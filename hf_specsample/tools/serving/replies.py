@@ -1,9 +1,8 @@
 """One choice of a request: its prompt and settings, and its tokens as they turn into text."""
 
 import functools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -33,17 +32,6 @@ class Prompt(NamedTuple):
     is_continued: bool = False  # the reply goes on from it, and is no new message
 
 
-@dataclass
-class Counts:
-    prompt: int
-    cached: int = 0
-    tokens: int = 0
-    accepted: int = 0  # from drafts
-    reasoning: int = 0
-    repeated: int = 0  # of the predicted tokens
-    not_repeated: int = 0
-
-
 class Reply(Task):
     """A streamer, which sends a `Delta` for each piece of text."""
 
@@ -51,19 +39,18 @@ class Reply(Task):
         super().__init__()
         served, request = plan.served, plan.request
         self.prompt, self.seed, self.options, self.predicted = prompt, seed, plan.options, plan.predicted
-        self._tokens: list[int] = []
-        self.counts = Counts(len(prompt.ids))
+        self._ids: list[int] = []
+        self.tokens = Counter(prompt=len(prompt.ids))  # by the names in `usage` and /metrics
         self.finish_reason: str | None = None
         self._model, self._specials, self._ends = served.model, served.specials, plan.ends
-        self._pieces, self._stops = Pieces(served.tokenizer), Stops(plan.stops)
+        self._pieces = Pieces(served.tokenizer, prompt.ids[-_LEAD_IN:] if prompt.is_continued else ())
+        self._stops = Stops(plan.stops)
         self._spelt: set[str] = set()  # special tokens in the text, for the parser or the stop strings to find
         self._clean = functools.partial(_without, self._spelt)
         self._parser = prompt.syntax and Parser(prompt.syntax, self._clean)
         self._kinds: set[str] = set()  # of the deltas so far
         self._waiting: deque[tuple[int, int, Logprob]] = deque()  # each after the start and end of its token's text
         self._written = self._released = 0  # characters
-        for token in _lead_in(served.tokenizer, prompt.ids) if prompt.is_continued else ():
-            self._pieces.add(token)
 
         self._logprobs = None
         if plan.alternatives is not None:
@@ -73,18 +60,14 @@ class Reply(Task):
             processors.append(tf.RepetitionPenaltyLogitsProcessor(plan.penalty))
         if plan.bias or request.presence_penalty or request.frequency_penalty:
             processors.append(Penalties(plan.bias, request.presence_penalty, request.frequency_penalty))
-        room = served.context - len(prompt.ids)
-        self.settings = plan.settings | dict(max_new_tokens=min(plan.max_tokens or room, room))
+        self.max_length = min(len(prompt.ids) + (plan.max_tokens or served.context), served.context)
+        self.settings = plan.settings | dict(max_new_tokens=self.max_length - len(prompt.ids))
         if prompt.grammar is not None:
             self._ends = self.settings["eos_token_id"] = plan.ends or as_list(served.tokenizer.eos_token_id)
             if not self._ends:
                 raise ApiError("model", "it has no end-of-sequence token, so its replies cannot be given a format")
             processors.append(Constraint(prompt.grammar, self._ends))
         self.settings["logits_processor"] = tf.LogitsProcessorList(processors)
-
-    @property
-    def max_length(self) -> int:
-        return self.counts.prompt + self.settings["max_new_tokens"]
 
     @property
     def is_over(self) -> bool:
@@ -99,18 +82,18 @@ class Reply(Task):
         options = self.options | dict(seed=self.seed)
         settings = self.settings | (dict(predicted_ids=[self.predicted]) if self.predicted else {})
         generate(inputs, options, **settings, streamer=self, stopping_criteria=[is_over])
-        self.counts.cached = getattr(last_stats(self._model), "cached_tokens", 0)
+        self.tokens["cached"] = getattr(last_stats(self._model), "cached_tokens", 0)
 
     def put_origins(self, origins: Sequence[Origin]) -> None:
-        self.counts.accepted += origins[0] == "accepted" and not self.is_over
+        self.tokens["accepted"] += origins[0] == "accepted" and not self.is_over
 
     def put(self, tokens: Tensor) -> None:
         if tokens.ndim > 1 or self.is_over:  # `generate` first puts the prompt
             return
         token = int(tokens[0])
-        self._tokens.append(token)
-        self.counts.tokens += 1
-        self.counts.reasoning += self._parser is not None and self._parser.kind == REASONING
+        self._ids.append(token)
+        self.tokens["completion"] += 1
+        self.tokens["reasoning"] += self._parser is not None and self._parser.kind == REASONING
         if token in self._ends:
             return self._close("stop")
         piece = self._pieces.add(token)
@@ -132,17 +115,16 @@ class Reply(Task):
         if not self.is_over:
             self._close("length")
         if self.predicted:
-            self.counts.repeated = repeated(self.predicted, self._tokens)
-            self.counts.not_repeated = len(self.predicted) - self.counts.repeated
+            self.tokens["accepted_prediction"] = count = repeated(self.predicted, self._ids)
+            self.tokens["rejected_prediction"] = len(self.predicted) - count
 
     def __str__(self) -> str:
-        counts = self.counts
-        drafts = f"{counts.tokens} tokens, {counts.accepted} of them from drafts"
-        return f"{drafts}, for a prompt of {counts.prompt} with {counts.cached} cached"
+        line = "{completion} tokens, {accepted} of them from drafts, for a prompt of {prompt} with {cached} cached"
+        return line.format_map(self.tokens)
 
     def _close(self, reason: str) -> None:
         if not self._stops.is_met:
-            self._release(self._stops.feed(self._pieces.flush()) + self._stops.held)
+            self._release(self._stops.feed(self._pieces.rest()) + self._stops.held)
         is_cut = reason == "length" and not self._stops.is_met
         if self._parser is not None:
             self._send(self._parser.end(is_cut=is_cut))
@@ -167,18 +149,6 @@ class Reply(Task):
                     offsets.append(start)
             self._kinds.add(delta.kind)
             self.send(delta._replace(logprobs=logprobs, offsets=offsets))
-
-
-def replies_to(plan: Plan, *prompts: Prompt) -> list[Reply]:
-    return [Reply(plan, prompt, seed) for prompt in prompts for seed in plan.seeds()]
-
-
-def _lead_in(tokenizer: Any, ids: list[int]) -> list[int]:
-    """`Pieces` would hold back an end that looks like half a character, and give it out as the reply's."""
-    ids = ids[-_LEAD_IN:]
-    while tokenizer.decode(ids, skip_special_tokens=True).endswith("\N{REPLACEMENT CHARACTER}"):
-        ids.pop()
-    return ids
 
 
 def _without(parts: Iterable[str], text: str) -> str:

@@ -3,7 +3,6 @@
 import signal
 import socket
 import threading
-from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -18,17 +17,13 @@ class Server:
 
     def run(self) -> None:
         """The model stays on this thread, which loaded it: OpenMP slows down once a second thread has a team too."""
-        is_main = threading.current_thread() is threading.main_thread()
-        # A shell starts a background job with SIGINT ignored, yet whoever sends that means it to stop.
-        handlers: dict[int, Any] = {signal.SIGTERM: lambda *_: self.drain(), signal.SIGINT: signal.default_int_handler}
-        previous = {number: signal.signal(number, handler) for number, handler in handlers.items() if is_main}
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, lambda *_: self.drain())
+            # A shell starts a background job with SIGINT ignored, yet whoever sends that means it to stop.
+            signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Thread(target=self._serve, name="routes", daemon=True).start()  # Ctrl-C does not wait for it
         log.info("Ready.")
-        try:
-            self._worker.run()
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+        self._worker.run()
 
     def drain(self) -> None:
         """Take no more requests. `run` returns once the others have their replies."""

@@ -50,7 +50,6 @@ class Worker:
         self._model, self._base = model, compat.base_model(model)
         self._device = compat.input_device(self._base)
         self._options = options_in(drafting["speculative_config"])
-        self._options.setdefault("prefix_cache", True)
         # Under the other rules, a row's random numbers go by its drafts, and those by its neighbours.
         self._options.setdefault("verification", "coupled")
         self._drafting = drafting
@@ -167,14 +166,14 @@ class Worker:
                 rows.fail(failure)
         for rows, reply in list(self._running.items()):
             if rows.done or reply.is_over:
-                reply.counts.cached = scheduler.cached_tokens(rows)
+                reply.tokens["cached"] = scheduler.cached_tokens(rows)
                 self._end(self._running.pop(rows), rows.error)
                 rows.fail(_LEFT)
         return self._is_busy
 
     def _admit(self, reply: Reply) -> bool:
         """False if it must wait."""
-        expected = min(reply.max_length, reply.counts.prompt + _USUAL_REPLY)
+        expected = min(reply.max_length, len(reply.prompt.ids) + _USUAL_REPLY)
         length = min(max(1 << (expected - 1).bit_length(), _SHORTEST_PLAN), self._longest)
         try:
             scheduler = self._scheduler
@@ -223,6 +222,6 @@ class Worker:
         ending = "; the client hung up" if task.is_cancelled else "" if error is None else f"; it failed: {error!r}"
         log.info("%s", one_line(f"Reply in {time.perf_counter() - task.began:.2f} s: {task}{ending}"))
         if isinstance(task, Reply):
-            self.metrics.count_tokens(task.counts)
+            self.metrics.count(task.tokens)
         # transformers raises a ValueError for inputs or settings that do not go together.
         task.send(ApiError(None, str(error)) if isinstance(error, ValueError) else error and ApiError.of(error))

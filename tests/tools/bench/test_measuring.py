@@ -11,7 +11,7 @@ import torch
 import hf_specsample
 from hf_specsample.distill.timing import race
 from hf_specsample.memory import memory_of
-from hf_specsample.tools.bench import forecast, plot, runner, table
+from hf_specsample.tools.bench import plot, runner, table
 from hf_specsample.tools.bench.modes import Mode, plan, tuned
 from hf_specsample.tools.bench.report import build_report
 from hf_specsample.tools.bench.runner import Benchmark, Results
@@ -85,7 +85,6 @@ def test_the_expected_time_leaves_out_one_off_costs(monkeypatch):
     benchmark.run(2, announce=lambda seconds: announced.append((clock.now, seconds)))
     ((began, expected),) = announced
     assert began > 500 and expected == pytest.approx(clock.now - began, rel=0.05)
-    assert [forecast.in_words(seconds) for seconds in (0.1, 59, 600, 9000)] == ["1 s", "59 s", "10 min", "2.5 h"]
 
 
 def test_a_report_of_the_first_release_still_reads_and_keeps_its_fields():

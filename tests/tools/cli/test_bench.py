@@ -172,6 +172,12 @@ def test_several_drafts_each_get_a_verdict_though_stock_refuses_one(bench):
     assert "kernels not measured" in text
 
 
+@pytest.mark.parametrize(("seconds", "words"), [(0.1, "1 s"), (59, "59 s"), (600, "10 min")])
+def test_the_expected_time_is_in_words(bench, monkeypatch, seconds, words):
+    monkeypatch.setattr(runner.Benchmark, "_seconds_a_repeat", lambda *_: seconds)
+    assert f"Expect about {words}," in bench("--modes", "off", "--draft", "draft")[2]
+
+
 def test_a_batch_from_a_file_runs_without_stock_assisted(bench, tmp_path):
     path = tmp_path / "mine.txt"
     path.write_text("One prompt.\nA rather longer one.\nLeft over.\n")
@@ -181,7 +187,7 @@ def test_a_batch_from_a_file_runs_without_stock_assisted(bench, tmp_path):
     assert list(modes) == ["plain", "off", "lookup", "auto (draft)"]
     assert modes["auto (draft)"]["matches_plain"]
     assert "2 of 3 prompts" in text
-    assert "stock assisted generation refuses batches" in text
+    assert re.search(r"assisted \(draft\) is left out: .*batch", text)
 
 
 def test_a_draft_is_judged_on_batches_by_every_rows_tokens_up_to_its_end(bench, tmp_path):
@@ -248,7 +254,7 @@ def test_an_interrupted_run_reports_what_it_finished(saved, tmp_path, monkeypatc
     def interrupt():
         raise KeyboardInterrupt
 
-    after_calls(monkeypatch, 5, interrupt)  # two modes: a warm-up, one whole batch and half of the next
+    after_calls(monkeypatch, 6, interrupt)  # two modes: a warm-up, the probe, one whole batch and half of the next
     flags = [
         "--draft",
         str(saved / "draft"),

@@ -7,8 +7,8 @@ import torch
 import transformers as tf
 
 from hf_specsample import SpeculativeConfig
+from hf_specsample.tools.bench.comparison import on_gain
 from hf_specsample.tools.bench.timing import Arrival
-from hf_specsample.tools.cli.comparison import on_speed
 from hf_specsample.tools.cli.main import main
 from hf_specsample.tools.cli.streaming import Printer
 from tests import toys
@@ -110,8 +110,8 @@ def test_compare_times_three_ways_and_says_whether_the_text_is_the_same(command)
 
 
 def test_the_gain_from_speculation_is_taken_over_the_same_kernels():
-    table = on_speed({"plain generate": 2.0, "without drafting": 4.0, "speculative": 6.0}, SpeculativeConfig())
-    lines = table.splitlines()[1:]
+    speeds = {"plain generate": 2.0, "without drafting": 4.0, "speculative": 6.0}
+    lines = [on_gain(way, speeds, SpeculativeConfig()) for way in speeds]
     assert "2.00x from the kernels" in lines[1] and "1.50x from speculation, 3.00x in all" in lines[2]
 
 

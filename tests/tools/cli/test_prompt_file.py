@@ -2,6 +2,7 @@ import datetime
 import decimal
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -73,6 +74,12 @@ def test_each_record_gets_the_plain_reply_in_order(answer, flags, form):
             "error": None,
         }
     assert sorted(os.listdir()) == ["draft", "in.jsonl", "out.jsonl", "target"]
+
+
+def test_the_stats_have_the_speed_and_a_rule_only_if_something_was_drafted(answer):
+    assert re.match(r"[\d.]+ tokens/s; .* accepted .*, rule coupled", answer("--draft draft --draft-length 2")[1])
+    out = answer("--overwrite --draft-length 0")[1]
+    assert "nothing drafted" in out and "rule" not in out
 
 
 def test_a_reply_that_ends_says_so(answer):

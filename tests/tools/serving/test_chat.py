@@ -191,6 +191,7 @@ def test_what_the_model_is_told(server):
         dict(generation_config='{"_from_model_config": true, "pad_token_id": 0, "top_k": null, "use_cache": null}'),
         dict(model="org/other", response_format=dict(type="text"), reasoning_effort="none", seed=-1, stop=""),
         dict(tools=[dict(type="function", function=dict(LAMP, strict=None))], tool_choice="none"),
+        dict(tools=TOOLS, tool_choice=dict(type="allowed_tools", allowed_tools=dict(mode="auto", tools=[]))),
     ],
     ids=str,
 )

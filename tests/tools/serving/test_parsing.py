@@ -87,6 +87,23 @@ def test_the_common_form_of_calls(text, expected):
     assert parsed(text, tools=TOOLS)[1:] == expected
 
 
+def test_streamed_calls_are_numbered():
+    answer, tokenizer = answer_to(tools=TOOLS, stream=True)
+    (reply,), chunks = answer.tasks, []
+    reply.send = lambda delta: chunks.extend(answer.add(0, delta))
+    for token in tokenizer.encode(f"{CALL} and {CALL}</s>"):
+        reply.put(torch.tensor([token]))
+    deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
+    assert [call["index"] for delta in deltas for call in delta.get("tool_calls", ())] == [0, 1]
+
+
+def test_a_null_in_a_tools_schema_is_kept():
+    schema = dict(LAMP["parameters"], properties=dict(lit=dict(const=None)))
+    fields = dict(tools=[dict(type="function", function=dict(LAMP, parameters=schema))], tool_choice="required")
+    assert parsed(f"{CALL}</s>", **fields) == "forbidden"
+    assert parsed(f"{CALL.replace('true', 'null')}</s>", **fields)[2] == [("lamp", '{"lit": null}')]
+
+
 def test_without_tools_a_call_is_text():
     assert parsed(f"{CALL}</s>")[1] == parsed(f"{CALL}</s>", tools=TOOLS, tool_choice="none")[1] == CALL
 

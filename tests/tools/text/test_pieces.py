@@ -13,7 +13,7 @@ BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 def pieces_of(tokens, tokenizer):
     pieces = Pieces(tokenizer)
-    return [*map(pieces.add, tokens), pieces.flush()]
+    return [*map(pieces.add, tokens), pieces.rest()]
 
 
 def sentencepiece_like():
@@ -39,6 +39,10 @@ def test_half_a_character_at_the_end_is_not_lost():
 def test_a_space_survives_a_special_token_before_it():
     tokenizer = sentencepiece_like()
     assert "".join(pieces_of([0, tokenizer.eos_token_id, 1], tokenizer)) == "a b"
+
+
+def test_a_continued_text_keeps_its_first_space():
+    assert [Pieces(sentencepiece_like(), before).add(1) for before in ([], [0])] == ["b", " b"]
 
 
 def test_a_stray_byte_after_a_whole_character_stops_nothing():

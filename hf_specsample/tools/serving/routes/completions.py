@@ -1,6 +1,5 @@
 """/v1/completions"""
 
-from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -10,10 +9,9 @@ from ..answers import Choices, Json
 from ..errors import ApiError
 from ..parsing import CONTENT, Delta
 from ..plans import Plan
-from ..replies import Prompt, replies_to
+from ..replies import Prompt
 from ..served import Served
 
-_KIND = "text_completion"
 _Ids = Annotated[list[fields.Count], Field(fail_fast=True)]
 
 
@@ -41,30 +39,13 @@ class CompletionAnswer(Choices):
             raise ApiError("echo", "this server has no logprobs for a prompt; leave out echo or logprobs")
         prompts = [Prompt(_ids_of(served, prompt), is_continued=True) for prompt in given]
         plan = Plan(served, request, request.max_tokens, request.n, request.logprobs)
-        super().__init__(served, request, replies_to(plan, *prompts), request.n, "cmpl-")
+        super().__init__(plan, prompts, "cmpl-", "text_completion")
         texts = [one if isinstance(one, str) else served.tokenizer.decode(one) for one in given for _ in plan.seeds()]
-        self._has_logprobs = request.logprobs is not None
-        self._deltas = [[Delta(CONTENT, text)] if request.echo else [] for text in texts]
         self._starts = list(map(len, texts))  # offsets count from the prompt's start
+        if request.echo:
+            self._deltas = [[Delta(CONTENT, text)] for text in texts]
 
-    def opening(self) -> Iterator[Json]:
-        for index, deltas in enumerate(self._deltas):
-            if deltas:
-                yield self.chunk(_KIND, self._choice(index, deltas))
-
-    def add(self, index: int, result: Delta | None) -> Iterator[Json]:
-        deltas = [] if result is None else [result]
-        self._deltas[index] += deltas
-        yield self.chunk(_KIND, self._choice(index, deltas, is_last=result is None))
-
-    def closing(self) -> list[Json | str]:
-        return self.last_chunks(_KIND)
-
-    def whole(self) -> Json:
-        choices = [self._choice(index, deltas, is_last=True) for index, deltas in enumerate(self._deltas)]
-        return self.with_usage(_KIND, *choices)
-
-    def _choice(self, index: int, deltas: list[Delta], *, is_last: bool = False) -> Json:
+    def _fields(self, index: int, deltas: list[Delta]) -> Json:
         entries = [entry for delta in deltas for entry in delta.logprobs]
         logprobs = dict(
             tokens=[entry["token"] for entry in entries],
@@ -72,12 +53,7 @@ class CompletionAnswer(Choices):
             top_logprobs=[{one["token"]: one["logprob"] for one in (*own["top_logprobs"], own)} for own in entries],
             text_offset=[self._starts[index] + offset for delta in deltas for offset in delta.offsets],
         )
-        return dict(
-            index=index,
-            text="".join(delta.text for delta in deltas),
-            logprobs=logprobs if self._has_logprobs else None,
-            finish_reason=self.tasks[index].finish_reason if is_last else None,
-        )
+        return dict(text="".join(delta.text for delta in deltas), logprobs=logprobs)
 
 
 def _ids_of(served: Served, prompt: str | list[int]) -> list[int]:

@@ -7,7 +7,6 @@ from openai.types.shared_params import ResponseFormatJSONObject, ResponseFormatT
 from pydantic import BeforeValidator, Field
 
 from .. import fields
-from ..formats import Format
 from ..messages import Echoed, Function, Link, Medium, Message, ToolCall
 
 
@@ -84,7 +83,7 @@ class Reasoning(fields.Fields):
     summary: Literal["auto"] | None = None  # it gets the whole reasoning
 
 
-class ResponseRequest(fields.TextRequest):
+class ResponseRequest(fields.Conversation):
     input: str | Annotated[list[Item], fields.MESSAGES]
     instructions: str | None = None
     max_output_tokens: fields.Positive | None = None
@@ -93,26 +92,12 @@ class ResponseRequest(fields.TextRequest):
         Literal["none", "auto", "required"]
         | Annotated[ToolChoiceFunctionParam | AllowedChoice, Field(discriminator="type")]
     ) = "auto"
-    parallel_tool_calls: bool = True
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
-    top_logprobs: fields.Alternatives = 0
     # Reasoning needs no encryption to be sent back: a reasoning item holds its text.
     include: list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = []
     truncation: Literal["disabled"] = "disabled"
     background: Literal[False] = False
-    chat_template_kwargs: dict[str, Any] = {}
-
-    def format(self) -> Format:
-        functions = [tool.model_dump(exclude={"type", "defer_loading"}, exclude_none=True) for tool in self.tools]
-        choice, wanted, is_parallel = self.tool_choice, self.text.format, self.parallel_tool_calls
-        schema = None if wanted["type"] == "text" else wanted.get("schema", dict(type="object"))
-        if isinstance(choice, str):
-            return Format(functions, choice, None, is_parallel, schema, "text.format")
-        if isinstance(choice, AllowedChoice):
-            names = [tool["name"] for tool in choice.tools]
-            return Format(functions, choice.mode, names, is_parallel, schema, "text.format")
-        return Format(functions, "required", [choice["name"]], False, schema, "text.format")
 
     def messages(self) -> list[Message]:
         """The reasoning, text and calls of one turn make one message."""

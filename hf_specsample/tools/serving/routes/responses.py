@@ -9,9 +9,10 @@ from .. import fields
 from ..answers import Answer, Json, new_id
 from ..chats import prompt_for, template_values
 from ..errors import ApiError
+from ..formats import Format
 from ..parsing import CONTENT, REASONING, TOOL_CALLS, Delta
 from ..plans import Plan
-from ..replies import replies_to
+from ..replies import Reply
 from ..served import Served
 from .response_fields import ResponseRequest
 
@@ -36,7 +37,8 @@ class ResponseAnswer(Answer):
         values = template_values(served, request.chat_template_kwargs, request.reasoning.effort, "reasoning.effort")
         if not (messages := request.messages()):
             raise ApiError("input", "it has no message")
-        (self._reply,) = replies_to(plan, prompt_for(served, messages, request.format(), values, "input"))
+        form = Format(request, request.text.format, "text.format")
+        self._reply = Reply(plan, prompt_for(served, messages, form, values, "input"), plan.seed)
         self.tasks, self.is_streamed = [self._reply], request.stream
         self._head = dict(id=new_id("resp_"), object="response", created_at=int(time.time()), model=served.names[0])
         self._head |= request.model_dump(include=_ECHOED) | dict(error=None, incomplete_details=None, usage=None)
@@ -73,13 +75,13 @@ class ResponseAnswer(Answer):
         yield self._event("failed", response=self._head | dict(status="failed", output=self._items, error=reason))
 
     def whole(self) -> Json:
-        counts = self._reply.counts
+        tokens = self._reply.tokens
         usage = dict(
-            input_tokens=counts.prompt,
-            input_tokens_details=dict(cached_tokens=counts.cached, cache_write_tokens=0),
-            output_tokens=counts.tokens,
-            output_tokens_details=dict(reasoning_tokens=counts.reasoning),
-            total_tokens=counts.prompt + counts.tokens,
+            input_tokens=tokens["prompt"],
+            input_tokens_details=dict(cached_tokens=tokens["cached"], cache_write_tokens=0),
+            output_tokens=tokens["completion"],
+            output_tokens_details=dict(reasoning_tokens=tokens["reasoning"]),
+            total_tokens=tokens["prompt"] + tokens["completion"],
         )
         ending: Json = dict(status="completed", completed_at=int(time.time()))
         if self._reply.finish_reason == "length":
