@@ -11,7 +11,6 @@ from huggingface_hub.utils import HFValidationError, validate_repo_id
 from ..runners import compat
 from ..tools.text.escaping import code_span
 from ..tools.text.tables import markdown
-from .arguments import DraftTrainingArguments, HeadTrainingArguments
 
 _TEXT = """\
 ---
@@ -57,39 +56,31 @@ target.generate(**inputs, assistant_model=head)
 _SETTINGS = ("loss", "temperature", "answers", "top_k", "max_new_tokens", "learning_rate", "num_train_epochs", "seed")
 _HEAD_SETTINGS = (*_SETTINGS, "unroll_steps", "draft_vocab_size")
 _TAGS = ["speculative-decoding", "draft-model", "hf_specsample"]
+_HEAD_TAGS = [*_TAGS, "eagle3"]
 
 
-def model_card(draft: Any, target: Any, args: DraftTrainingArguments, results: str, *, adapter: bool) -> str:
-    metadata = ModelCardData(library_name="peft" if adapter else "transformers", base_model=_hub_id(draft), tags=_TAGS)
+def model_card(trainer: Any, results: str, *, adapter: bool) -> str:
+    """For what a `DraftTrainer` has trained."""
+    target = _name(trainer.target) + (" with an adapter" if getattr(trainer.target, "peft_config", None) else "")
+    if trainer.head:
+        metadata = ModelCardData(library_name="speculators", base_model=_hub_id(trainer.target), tags=_HEAD_TAGS)
+        introduction = _HEAD.format(target=target)
+    else:
+        library = "peft" if adapter else "transformers"
+        metadata = ModelCardData(library_name=library, base_model=_hub_id(trainer.model), tags=_TAGS)
+        introduction = _DRAFT.format(draft=_name(trainer.model), target=target)
     return _TEXT.format(
-        metadata=metadata.to_yaml(),
-        introduction=_DRAFT.format(draft=_name(draft), target=_target_name(target)),
-        settings=_settings(args, _SETTINGS),
-        results=results,
+        metadata=metadata.to_yaml(), introduction=introduction, settings=_settings(trainer), results=results
     )
 
 
-def head_card(target: Any, args: HeadTrainingArguments, results: str, answers_per_prompt: int) -> str:
-    metadata = ModelCardData(library_name="speculators", base_model=_hub_id(target), tags=[*_TAGS, "eagle3"])
-    return _TEXT.format(
-        metadata=metadata.to_yaml(),
-        introduction=_HEAD.format(target=_target_name(target)),
-        settings=_settings(args, _HEAD_SETTINGS, answers_per_prompt=answers_per_prompt),
-        results=results,
-    )
-
-
-def _target_name(target: Any) -> str:
-    return _name(target) + (" with an adapter" if getattr(target, "peft_config", None) else "")
-
-
-def _settings(args: DraftTrainingArguments, names: tuple[str, ...], **others: Any) -> str:
-    values = {name: getattr(args, name) for name in names} | others
+def _settings(trainer: Any) -> str:
+    values = {name: getattr(trainer.args, name) for name in (_HEAD_SETTINGS if trainer.head else _SETTINGS)}
+    values["answers_per_prompt"] = trainer.answers_per_prompt
     table = markdown([["Setting", "Value"], *([code_span(name), str(value)] for name, value in values.items())])
-    if not args.chat_template_kwargs:
+    if not (template_kwargs := trainer.args.chat_template_kwargs):
         return table
-    template_kwargs = json.dumps(args.chat_template_kwargs, default=str)
-    return f"{table}\n\nThe chat template was given {code_span(template_kwargs)}."
+    return f"{table}\n\nThe chat template was given {code_span(json.dumps(template_kwargs, default=str))}."
 
 
 def _hub_id(model: Any) -> str | None:

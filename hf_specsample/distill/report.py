@@ -1,7 +1,8 @@
 """What a distillation gained, on prompts that it did not train on."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Any
 
 from ..tools.text.tables import markdown
 from .evaluation import Totals, mean
@@ -12,93 +13,52 @@ _STANDARD_ERRORS = 2
 _LEAST_SPEEDUP = 1.05  # smaller differences come and go between runs
 
 
-@dataclass
-class Report:
-    before: list[Totals]
-    after: list[Totals]
-    speeds: list[Speed]  # with no draft, before and after; empty if not timed
-    timed_prompts: int
-    draft_length: int
-    kept_start: bool = False  # the draft that training began with was saved, in place of the trained one
+def figures(
+    totals: dict[str, list[Totals]], speeds: Sequence[Speed] = (), timed_prompts: int = 0, draft_length: int = 0
+) -> str:
+    """A table of the drafts that `totals` names. `speeds` begin with that of no draft, and are empty if not timed."""
+    rows = [["", "no draft", *totals], ["overlap", "", *(f"{mean(column):.3f}" for column in totals.values())]]
+    answers = next(iter(totals.values()))
+    scope = f"Overlap is over {sum(total.tokens for total in answers)} tokens of {len(answers)} held-out prompts."
+    if speeds:
+        rows.append(["tokens a round", *(f"{speed.tokens_per_round:.2f}" for speed in speeds)])
+        rows.append(["tokens a second", *(f"{speed.tokens_per_second:.1f}" for speed in speeds)])
+        scope += f" The decoder ran on {timed_prompts} of them, drafting {draft_length} tokens a round."
+        scope += f"\nSpeed: {_on_speed(speeds)}"
+    return f"{markdown(rows)}\n\n{scope}"
 
-    @property
-    def gain(self) -> float:
-        return mean(self.after) - mean(self.before)
 
-    @property
-    def standard_error(self) -> float:
-        """Of the gain, between prompts: the tokens of one answer are not independent."""
-        if (count := len(self.before)) < 2:
-            return math.inf
-        gain = self.gain
-        pairs = zip(self.before, self.after, strict=True)
-        squares = sum((new.overlap - old.overlap - gain * old.tokens) ** 2 for old, new in pairs)
-        return math.sqrt(squares * count / (count - 1)) / sum(total.tokens for total in self.before)
+def verdict(before: list[Totals], after: list[Totals], *, kept_start: bool = False) -> str:
+    """With `kept_start`, the draft that training began with was saved in place of the trained one."""
+    gain = mean(after) - mean(before)
+    if kept_start:
+        return f"Result: no gain. Overlap moved by {gain:+.3f}, so the draft is saved as it was before."
+    if (count := len(before)) < 2:
+        return f"Result: no gain shown. Overlap moved by {gain:+.3f}, but one held-out prompt proves nothing."
+    # The error is taken between prompts: the tokens of one answer are not independent.
+    squares = sum((new.overlap - old.overlap - gain * old.tokens) ** 2 for old, new in zip(before, after, strict=True))
+    error = math.sqrt(squares * count / (count - 1)) / sum(total.tokens for total in before)
+    change = f"{gain:+.3f} (standard error {error:.3f})"
+    if gain >= max(_LEAST_GAIN, _STANDARD_ERRORS * error):
+        return f"Result: overlap gained {change}."
+    return f"Result: no gain. Overlap moved by {change}; keep the draft that you started from."
 
-    def __str__(self) -> str:
-        rows = [
-            ["", "no draft", "before", "after"],
-            ["overlap", "", f"{mean(self.before):.3f}", f"{mean(self.after):.3f}"],
-            *_speed_rows(self.speeds),
-        ]
-        measured = _scope(self.before, self.timed_prompts, self.draft_length)
-        return "\n".join([markdown(rows), "", measured, self._on_overlap(), *self._on_speed()])
 
-    def _on_overlap(self) -> str:
-        if self.kept_start:
-            return f"Result: no gain. Overlap moved by {self.gain:+.3f}, so the draft is saved as it was before."
-        if math.isinf(self.standard_error):
-            return f"Result: no gain shown. Overlap moved by {self.gain:+.3f}, but one held-out prompt proves nothing."
-        change = f"{self.gain:+.3f} (standard error {self.standard_error:.3f})"
-        if self.gain >= max(_LEAST_GAIN, _STANDARD_ERRORS * self.standard_error):
-            return f"Result: overlap gained {change}."
-        return f"Result: no gain. Overlap moved by {change}; keep the draft that you started from."
+def curve(log_history: list[dict[str, Any]], tokens_per_epoch: int) -> str:
+    """At each evaluation: the answer tokens trained on so far, and the held-out overlap."""
+    logged = (entry for entry in log_history if "eval_overlap" in entry)
+    rows = ([f"{round(entry['epoch'] * tokens_per_epoch):,}", f"{entry['eval_overlap']:.3f}"] for entry in logged)
+    return markdown([["tokens trained on", "overlap"], *rows])
 
-    def _on_speed(self) -> list[str]:
-        if not self.speeds:
-            return []
-        _, before, after = (speed.tokens_per_second for speed in self.speeds)
-        line = f"Speed: {after / before:.2f} times the old draft's"
+
+def _on_speed(speeds: Sequence[Speed]) -> str:
+    plain, old, new = speeds[0], speeds[-2], speeds[-1]
+    text = ""
+    if old is not plain:  # a head has no old one
+        ratio = new.tokens_per_second / old.tokens_per_second
         # Both drafts cost the same a step, so speed without longer rounds is the clock's noise.
-        longer_rounds = self.speeds[2].tokens_per_round > self.speeds[1].tokens_per_round
-        line += "" if longer_rounds and after / before >= _LEAST_SPEEDUP else " (no gain)"
-        return [f"{line}, {_against_no_draft(self.speeds[0], self.speeds[2])}"]
-
-
-@dataclass
-class HeadReport:
-    totals: list[Totals]
-    curve: list[tuple[int, float]]  # answer tokens trained on, and the overlap then
-    speeds: list[Speed]  # with no draft and with the head; empty if not timed
-    timed_prompts: int
-    draft_length: int
-
-    def __str__(self) -> str:
-        curve = [["tokens trained on", "overlap"], *([f"{tokens:,}", f"{value:.3f}"] for tokens, value in self.curve)]
-        rows = [["", "no draft", "head"], ["overlap", "", f"{mean(self.totals):.3f}"], *_speed_rows(self.speeds)]
-        lines = [markdown(curve), "", markdown(rows), "", _scope(self.totals, self.timed_prompts, self.draft_length)]
-        if self.speeds:
-            lines.append(f"Speed: {_against_no_draft(*self.speeds)}")
-        return "\n".join(lines)
-
-
-def _speed_rows(speeds: list[Speed]) -> list[list[str]]:
-    if not speeds:
-        return []
-    return [
-        ["tokens a round", *(f"{speed.tokens_per_round:.2f}" for speed in speeds)],
-        ["tokens a second", *(f"{speed.tokens_per_second:.1f}" for speed in speeds)],
-    ]
-
-
-def _scope(totals: list[Totals], timed_prompts: int, draft_length: int) -> str:
-    text = f"Overlap is over {sum(total.tokens for total in totals)} tokens of {len(totals)} held-out prompts."
-    if timed_prompts:
-        text += f" The decoder ran on {timed_prompts} of them, drafting {draft_length} tokens a round."
-    return text
-
-
-def _against_no_draft(plain: Speed, drafted: Speed) -> str:
-    ratio = drafted.tokens_per_second / plain.tokens_per_second
+        is_gain = new.tokens_per_round > old.tokens_per_round and ratio >= _LEAST_SPEEDUP
+        text = f"{ratio:.2f} times the old draft's{'' if is_gain else ' (no gain)'}, "
+    ratio = new.tokens_per_second / plain.tokens_per_second
     ending = "." if ratio >= _LEAST_SPEEDUP else ": at this length, the draft does not pay here."
-    return f"{ratio:.2f} times that of no draft{ending}"
+    return f"{text}{ratio:.2f} times that of no draft{ending}"

@@ -15,7 +15,7 @@ from ..runners import compat
 from . import data
 from .arguments import DraftTrainingArguments, HeadTrainingArguments
 from .cache import AnswerCache
-from .card import head_card, model_card
+from .card import model_card
 from .dates import StoppedClock
 from .evaluation import HeldOut, mean
 from .hashing import seed_from
@@ -166,11 +166,7 @@ class DraftTrainer(tf.Trainer):
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         if self.is_world_process_zero():
             results = f"Overlap, the chance that a drafted token is accepted: {self._overlap()}."
-            if self.head:
-                card = head_card(self.target, self.args, results, self.answers_per_prompt)
-            else:
-                adapter = compat.base_model(self.model) is not self.model
-                card = model_card(self.model, self.target, self.args, results, adapter=adapter)
+            card = model_card(self, results, adapter=compat.base_model(self.model) is not self.model)
             atomic.write({Path(self.args.output_dir, "README.md"): card.encode()})
 
     def _start_head(self) -> None:

@@ -1,13 +1,14 @@
 import pytest
 
 from hf_specsample.distill.evaluation import Totals
-from hf_specsample.distill.report import Report
+from hf_specsample.distill.report import figures, verdict
 from hf_specsample.distill.timing import Speed
 
 
 def report(gains, seconds=(), rounds=(100, 50, 40)):
     before, after = ([Totals(10, 10 * (0.5 + share * gain), 0) for gain in gains] for share in (0, 1))
-    return str(Report(before, after, [Speed(100, *run) for run in zip(rounds, seconds, strict=False)], 2, 3))
+    speeds = [Speed(100, *run) for run in zip(rounds, seconds, strict=False)]
+    return verdict(before, after) + figures(dict(before=before, after=after), speeds, 2, 3)
 
 
 @pytest.mark.parametrize("gains", [[-0.1, -0.1], [0.004, 0.004], [0.4, -0.2, 0.1], [0.3]])

@@ -1,1 +1,1 @@
-"""Training an EAGLE-3 head: its first weights, its vocabulary, its unrolled steps and its command."""
+"""Training an EAGLE-3 head: its first weights, its vocabulary and its unrolled steps."""

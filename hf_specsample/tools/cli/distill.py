@@ -4,16 +4,12 @@ import argparse
 import importlib.util
 from typing import Any
 
-from ...distill import DraftTrainingArguments, HeadTrainingArguments
+from ...distill import DraftTrainingArguments, HeadTrainingArguments, job
 from ...distill.arguments import ANSWERS
 from ...distill.data import require_answers
 from ...distill.folder import OutputFolder
-from ...distill.head.job import HeadJob
-from ...distill.job import DraftJob
 from ...distill.losses import LOSSES
-from ...distill.report import Report
-from ...prompts import Example, read_examples
-from ..text.escaping import one_line
+from ...prompts import read_examples
 from . import loading, options, values
 
 _seed = values.checked(int, lambda value: 0 <= value < 2**32, "an integer from 0 to 2**32 - 1")
@@ -111,17 +107,19 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(
             f"{args.prompts}: at least two different prompts are needed: one to train on and one to hold out"
         )
-    job = _job(args, output, examples)
-    loading.require_encodable([*examples, *(job.held_out or ())], args, args.chat_template_kwargs)
-    if job.args.world_size > 1 and args.device_map == "auto" and job.args.device.type != "cpu":
-        args.device_map = job.args.device  # or every process would fill the first GPU
+    held_out = None if args.eval_prompts is None else read_examples(args.eval_prompts, column=args.column)
+    settings = _training_arguments(args, output)
+    loading.require_encodable([*examples, *(held_out or ())], args, args.chat_template_kwargs)
+    if settings.world_size > 1 and args.device_map == "auto" and settings.device.type != "cpu":
+        args.device_map = settings.device  # or every process would fill the first GPU
     target, drafts, tokenizer = loading.load(args)
-    report = job.run(target, drafts[0].model if drafts else None, tokenizer)
-    if report is None:
-        return
-    print(f"\n{report}\nSaved to {one_line(args.output)}")
-    if isinstance(report, Report) and report.kept_start:
-        print("To save the trained draft instead, repeat the command with --keep-worse. It will not train again.")
+    given = dict(
+        target=target, args=settings, train_dataset=examples, eval_dataset=held_out, processing_class=tokenizer
+    )
+    if args.head:
+        job.train_head(given, output, args)
+    else:
+        job.train_draft(drafts[0].model if drafts else None, given, output, args)
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -135,27 +133,6 @@ def _check(args: argparse.Namespace) -> None:
         raise ValueError("--keep-adapter needs --lora-rank, and a whole --draft (no --layers) to load the adapter on")
     if args.lora_rank is not None and importlib.util.find_spec("peft") is None:
         raise ImportError("--lora-rank needs the `train` extra: pip install peft")
-
-
-def _job(args: argparse.Namespace, output: OutputFolder, examples: list[Example]) -> Any:
-    common: dict[str, Any] = dict(
-        held_out=None if args.eval_prompts is None else read_examples(args.eval_prompts, column=args.column),
-        args=_training_arguments(args, output),
-        output=output,
-        examples=examples,
-        timed_prompts=args.timed_prompts,
-        draft_length=args.draft_length,
-    )
-    if args.head:
-        return HeadJob(**common)
-    return DraftJob(
-        **common,
-        layers=args.layers,
-        lora_rank=args.lora_rank,
-        keep_adapter=args.keep_adapter,
-        keep_worse=args.keep_worse,
-        trust_remote_code=args.trust_remote_code,
-    )
 
 
 def _training_arguments(args: argparse.Namespace, output: OutputFolder) -> DraftTrainingArguments:
