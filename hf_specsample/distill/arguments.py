@@ -26,7 +26,7 @@ class DraftTrainingArguments(tf.TrainingArguments):
         temperature: The one you will serve at. 0 is greedy: greedy answers, with losses and overlap at 1.
         answers: Who writes the text to train on: the "target" once, the "draft" at each step, or "given" in the data.
         answers_per_prompt: How many answers the target samples for each training prompt. None, as in the command, is
-            as many as fit `ANSWER_BUDGET` tokens, from 1 to 16.
+            as many as fit `ANSWER_BUDGET` tokens, from 1 to 16. At temperature 0, all but one are sampled at 1.
         top_k: Target probabilities cached per token. 0 caches none, and runs the target at each step.
         max_new_tokens: The longest answer.
         max_prompt_length: Longer prompts are left out and counted.
@@ -103,10 +103,8 @@ class DraftTrainingArguments(tf.TrainingArguments):
             raise ValueError(f"chat_template_kwargs must be a dict, not {self.chat_template_kwargs!r}")
         if fixed := _FIXED_TEMPLATE_KWARGS.intersection(self.chat_template_kwargs or ()):
             raise ValueError(f"chat_template_kwargs cannot set {', '.join(sorted(fixed))}: a prompt ends as if served")
-        if (self.answers_per_prompt or 1) > 1 and (self.answers != "target" or not self.temperature):
-            raise ValueError(
-                "answers_per_prompt above 1 needs answers that the target samples, at a temperature above 0"
-            )
+        if (self.answers_per_prompt or 1) > 1 and self.answers != "target":
+            raise ValueError("answers_per_prompt above 1 needs answers that the target writes")
 
 
 @dataclass
@@ -149,6 +147,8 @@ class HeadTrainingArguments(DraftTrainingArguments):
         self._require_counts(top_k=1, max_new_tokens=2, unroll_steps=1, draft_vocab_size=1)
         if self.answers == "draft":
             raise ValueError("a head cannot write answers of its own: answers must be target or given")
+        if self.gradient_checkpointing:
+            raise ValueError("a head is one layer, and has no gradient_checkpointing")
 
 
 def _gpu_multiplies_bfloat16() -> bool:

@@ -7,12 +7,11 @@ from typing import Any
 
 from .. import notices
 from ..prompts import Example
-from ..prompts.example import require_whole_characters
+from ..prompts.example import require_whole_characters, templates_of
 from ..prompts.messages import without_gaps
 from ..prompts.records import to_example
 from ..prompts.templated import mark_templated
 from ..runners import compat
-from ..runners.compat import context_size
 from .arguments import DraftTrainingArguments
 from .samples import Sample
 
@@ -76,7 +75,8 @@ def split(
 
 
 def as_examples(rows: Iterable[Any], name: str) -> list[Example]:
-    if rows is None or isinstance(rows, str | Mapping) or not hasattr(rows, "__len__"):
+    # A data frame would give the names of its columns as the prompts.
+    if isinstance(rows, str | Mapping) or hasattr(rows, "columns") or not hasattr(rows, "__len__"):
         raise TypeError(f"{name} must be a list or a Dataset of prompts (one split), not {type(rows).__name__}")
     if hasattr(rows, "features"):  # a `Dataset`
         rows = map(without_gaps, rows)
@@ -100,7 +100,7 @@ def prompt_limit(args: DraftTrainingArguments, models: Iterable[Any]) -> int:
     """The longest prompt that leaves every model room for a whole answer."""
     limit = args.max_prompt_length
     for model in map(compat.base_model, models):
-        if (context := context_size(model)) is not None:
+        if (context := compat.context_size(model)) is not None:
             if args.max_new_tokens >= context:
                 raise ValueError(f"max_new_tokens={args.max_new_tokens} does not fit a context of {context} tokens")
             limit = min(limit, context - (0 if model.config.is_encoder_decoder else args.max_new_tokens))
@@ -109,7 +109,7 @@ def prompt_limit(args: DraftTrainingArguments, models: Iterable[Any]) -> int:
 
 def _warn_of_unread_kwargs(tokenizer: Any, template_kwargs: Mapping[str, Any]) -> None:
     """A template ignores a misspelt argument, and the draft would learn from other prompts than those served."""
-    template = str(getattr(tokenizer, "chat_template", None) or "")
+    template = templates_of(tokenizer, template_kwargs)
     if unread := [name for name in template_kwargs if name not in template and name != "chat_template"]:
         notices.warn(f"the target has no chat template that reads {', '.join(unread)}: check chat_template_kwargs")
 

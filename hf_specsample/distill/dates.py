@@ -10,6 +10,7 @@ from typing import Any
 from accelerate.utils import broadcast_object_list
 
 from .. import atomic
+from ..prompts.example import templates_of
 
 _CLOCK = "strftime_now"
 _DIRECTIVE = re.compile(r"(?<!\{)%-?[A-Za-z]")
@@ -22,7 +23,7 @@ class StoppedClock:
         self._path = folder / "_began.txt"  # uploads by `Trainer` skip names that begin with an underscore
         self._began: datetime | None = None
         self.tokenizer, self.template_kwargs = tokenizer, dict(template_kwargs)
-        if _CLOCK not in str([getattr(tokenizer, "chat_template", None), template_kwargs.get("chat_template")]):
+        if _CLOCK not in templates_of(tokenizer, template_kwargs):
             return
         (began,) = broadcast_object_list([self._stored() or _now(tokenizer)])
         self._began = began

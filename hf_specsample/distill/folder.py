@@ -10,7 +10,7 @@ from .. import atomic
 from ..config import is_count
 
 VERSION = 1
-_OURS = ("_training", "_answers")  # uploads by `Trainer` skip names that begin with an underscore
+_TRAINING, _ANSWERS = "_training", "_answers"  # uploads by `Trainer` skip names that begin with an underscore
 _MODEL_FILES = (
     *("model*.safetensors", "model.safetensors.index.json", "pytorch_model*.bin", "pytorch_model.bin.index.json"),
     *("config.json", "generation_config.json", "adapter_config.json", "adapter_model.*", "chat_template.jinja"),
@@ -23,10 +23,11 @@ class OutputFolder:
     """`run.json` in `training` holds the key of the run there, its answers a prompt, and the names that it has begun
     to move in."""
 
-    def __init__(self, path: str, *, overwrite: bool, inputs: list[str]) -> None:
+    def __init__(self, path: str, *, overwrite: bool, inputs: list[str], cache_dir: str | None) -> None:
         """Raises if writing to `path` could lose something."""
         self.path = Path(path).expanduser()
-        self.training, self.answers = (self.path / name for name in _OURS)
+        self.training = self.path / _TRAINING
+        self.answers = Path(cache_dir).expanduser() if cache_dir else self.path / _ANSWERS
         self.staging = self.training / "final"
         self._run_file = self.training / "run.json"
         self._overwrite = overwrite
@@ -37,7 +38,9 @@ class OutputFolder:
         for model in (Path(name).expanduser().resolve() for name in inputs):
             if model == self.path.resolve() or model.is_relative_to(self.training.resolve()):
                 raise ValueError(f"{path} holds a model that this run reads: choose another --output")
-        own = {*_OURS, *self._run().get("moving", ())}
+        own = {_TRAINING, _ANSWERS, *self._run().get("moving", ())}
+        if (answers := self.answers.resolve()).is_relative_to(self.path.resolve()):
+            own.update(answers.relative_to(self.path.resolve()).parts[:1])
         taken = sorted(entry.name for entry in self.path.glob("[!.]*") if entry.name not in own)
         if taken and not overwrite:
             shown = ", ".join(taken[:_NAMES_SHOWN])

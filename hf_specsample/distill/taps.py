@@ -12,13 +12,9 @@ from .scoring import Scorer, frozen
 
 
 def states_of(samples: Sequence[Sample], target: Scorer, taps: Sequence[int]) -> list[Tensor]:
-    """Those that the samples bring, or else from a pass of the target."""
-    brought = [sample.states() for sample in samples if sample.states is not None]
-    return brought if len(brought) == len(samples) else read_states(target, samples, taps)
-
-
-def read_states(target: Scorer, samples: Sequence[Sample], taps: Sequence[int]) -> list[Tensor]:
-    """For each sample, [tokens, taps * hidden]. The last token is never read, and has none."""
+    """For each sample, [tokens - 1, taps * hidden]: those that it brings, or else from a pass of the target."""
+    if len(brought := [sample.states() for sample in samples if sample.states is not None]) == len(samples):
+        return brought
     with frozen(target.model), tapping(target.model, taps) as passes:
         target.hidden(samples)
     columns = max(sample.length for sample in samples) - 1

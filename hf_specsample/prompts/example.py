@@ -39,7 +39,7 @@ class Example:
         self, tokenizer: Any, template_kwargs: Mapping[str, Any] | None = None, *, raw: bool = False
     ) -> list[int]:
         """The prompt as it is served: under the chat template if there is one and not `raw`, else as plain text."""
-        is_chat = has_template(tokenizer) and not raw
+        is_chat = bool(templates_of(tokenizer, template_kwargs)) and not raw
         if is_chat and self.form != "templated":
             text = self._templated(tokenizer, template_kwargs)
         elif self.form != "templated" and self._needs_template():
@@ -79,8 +79,10 @@ class Example:
             raise ValueError(f"{self.origin}: the chat template refuses this conversation: {error}") from error
 
 
-def has_template(tokenizer: Any) -> bool:
-    return bool(getattr(tokenizer, "chat_template", None))
+def templates_of(tokenizer: Any, template_kwargs: Mapping[str, Any] | None) -> str:
+    """The text of every chat template that may be applied, to search in. Empty if there is none."""
+    templates = [getattr(tokenizer, "chat_template", None), (template_kwargs or {}).get("chat_template")]
+    return "".join(str(template) for template in templates if template)
 
 
 def require_whole_characters(value: Any, origin: str) -> None:

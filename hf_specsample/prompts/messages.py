@@ -1,6 +1,7 @@
 """A record's turns and tools, in the form that chat templates take."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from .example import Message
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
 _ROLES |= {"observation": "tool"}
 _KEYS = {"role": "role", "from": "role", "content": "content", "value": "content", "tool_calls": "tool_calls"}
+_JSON_OBJECTS = re.compile(r'\s*\[\s*\{\s*"')
 _QUOTED = 80  # the most characters that an error repeats
 
 
@@ -47,6 +49,8 @@ def template_arguments(cells: Mapping[str, Any]) -> dict[str, Any]:
     if tools := _objects(cells.get("tools"), "tools"):
         arguments["tools"] = tools
     documents = cells.get("documents")  # other data sets have plain text under this name, which is for no template
+    if isinstance(documents, str) and _JSON_OBJECTS.match(documents):
+        documents = parsed(documents, "documents")
     if isinstance(documents, list) and documents and all(isinstance(entry, Mapping) for entry in documents):
         arguments["documents"] = documents
     return arguments
@@ -79,9 +83,7 @@ def _is_text_part(part: Any) -> bool:
 
 
 def _objects(value: Any, name: str) -> list[Any]:
-    if not value or value != value:  # pandas writes NaN for a gap
-        return []
-    value = parsed(value, name) or []
+    value = parsed(value or [], name) or []
     objects = [parsed(item, name) for item in value] if isinstance(value, list) else [value]
     if not all(isinstance(item, Mapping) or callable(item) for item in objects):
         raise ValueError(f"{name!r} must be a list of JSON objects")

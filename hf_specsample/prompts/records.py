@@ -1,5 +1,6 @@
 """From one row of a data set to an `Example`."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,6 +45,8 @@ def _split(record: Any, column: str | None) -> tuple[Any, dict[str, Any]]:
     """The prompt, and the other cells by their folded names."""
     if not isinstance(record, Mapping):
         return record, {}
+    # pandas writes NaN for a gap.
+    record = {key: None if isinstance(cell, float) and math.isnan(cell) else cell for key, cell in record.items()}
     name = _prompt_column(record, column)
     cells = {fold(key): value for key, value in record.items() if key != name}
     return _unpack(record[name], fold(name)), cells
@@ -101,7 +104,7 @@ def _answer(cells: dict[str, Any]) -> str | Message | None:
     for value in map(cells.get, _ANSWER_COLUMNS):
         if _is_text(value):
             return value
-        if isinstance(value, int | float) and value == value:  # pandas writes NaN for a gap
+        if isinstance(value, int | float):
             return str(value)
         if isinstance(value, list) and value and all(isinstance(turn, Mapping) and "role" in turn for turn in value):
             return _reply([to_message(turn) for turn in value])

@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import notices
 from ..differences import shared_length
-from .example import Example, has_template
+from .example import Example, templates_of
 
 _MARK = "hfspecsampleturn"  # the content of each turn of a made-up chat, which shows what the template puts around it
 _CHAT = [{"role": role, "content": _MARK} for role in ("user", "assistant", "user")]
@@ -29,7 +29,7 @@ def mark_templated(
     examples: Sequence[Example], tokenizer: Any, template_kwargs: Mapping[str, Any] | None = None
 ) -> list[Example]:
     """`examples`, with those that must not be templated again marked so. Warns if there are any."""
-    markers = _markers(tokenizer, template_kwargs or {}) if has_template(tokenizer) else None
+    markers = _markers(tokenizer, template_kwargs or {}) if templates_of(tokenizer, template_kwargs) else None
     if markers is None:
         return list(examples)
     marked = [_marked(example, markers) for example in examples]

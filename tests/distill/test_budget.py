@@ -66,6 +66,7 @@ def test_greedy_training_has_one_greedy_answer_and_samples_the_rest(tmp_path):
     several = answers(None)
     assert len(several) == 16 and len(set(several)) > 8
     assert several[:1] == answers(1)
+    assert len(answers(3)) == 3 and answers(3)[:1] == answers(1)
 
 
 def test_a_stopped_run_keeps_its_number_when_the_budget_changes(distill, monkeypatch, capsys):

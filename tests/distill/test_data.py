@@ -16,6 +16,13 @@ def test_templated_rows_are_trained_on_and_held_out_as_served(tmp_path):
     assert prompts == [SERVED.format(text) for text in "abc"]
 
 
+@pytest.mark.filterwarnings("error:the target has no chat template")
+def test_a_template_among_the_arguments_serves_a_tokenizer_that_has_none(tmp_path):
+    arguments = dict(chat_template="Q {{ messages[0].content }} {{ opening }}", opening="A")
+    subject = trainer(tmp_path, *pair(), ["a"], held_out=["b"], chat_template_kwargs=arguments)
+    assert toys.tokenizer().decode(subject.train_dataset[0].prompt) == "Q a A"
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

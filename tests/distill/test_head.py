@@ -162,6 +162,7 @@ def test_what_cannot_be_trained_is_named(tmp_path):
         (lambda: head_trainer(tmp_path, target, answers="draft"), "cannot write answers"),
         (lambda: head_trainer(tmp_path, target, top_k=0), "top_k must be an integer >= 1"),
         (lambda: head_trainer(tmp_path, target, unroll_steps=0), "unroll_steps must be"),
+        (lambda: head_trainer(tmp_path, target, gradient_checkpointing=True), "has no gradient_checkpointing"),
         (lambda: head_trainer(tmp_path, target).save_model(), "call train"),
         (lambda: head_trainer(tmp_path, pair(eos_token_id=list(range(96)))[0]).train(), "ends at its first token"),
     ]

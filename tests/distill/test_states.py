@@ -8,7 +8,7 @@ import torch
 from hf_specsample.distill import DraftTrainingArguments, cache, writing
 from hf_specsample.distill.samples import Sample
 from hf_specsample.distill.scoring import Scorer
-from hf_specsample.distill.taps import read_states, states_of
+from hf_specsample.distill.taps import states_of
 from tests import toys
 from tests.distill.helpers import Killed, head_trainer, pair
 
@@ -35,7 +35,8 @@ def test_states_taken_while_writing_are_those_of_a_plain_pass(kind, settings, pr
     target = toys.causal_lm(kind, eos_token_id=list(range(2, 20)), **settings)
     written = write(target, prompts, tmp_path)
     assert len({len(sample.answer) for sample in written}) > 1
-    for sample, read in zip(written, read_states(Scorer(target, None), written, TAPS), strict=True):
+    bare = [Sample(sample.prompt, sample.answer) for sample in written]
+    for sample, read in zip(written, states_of(bare, Scorer(target, None), TAPS), strict=True):
         for states in (sample.states(), read):
             torch.testing.assert_close(states, plain_states(target, sample), atol=1e-4, rtol=1e-4)
     assert not target._forward_hooks and not target._forward_pre_hooks

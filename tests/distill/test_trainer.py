@@ -2,6 +2,7 @@ import copy
 
 import accelerate
 import datasets
+import pandas
 import peft
 import pytest
 import torch
@@ -185,7 +186,7 @@ def test_over_long_prompts_are_counted(tmp_path):
         (dict(loss="kl"), "loss must be one of forward_kl"),
         (dict(temperature=-1), "temperature must be"),
         (dict(top_k=1.5), "top_k must be an integer"),
-        (dict(temperature=0, answers_per_prompt=2), "answers_per_prompt"),
+        (dict(answers="draft", answers_per_prompt=2), "answers_per_prompt"),
         (dict(answers="given"), r"train_dataset\[0\]: no token to supervise"),
         (dict(max_prompt_length=2), "24 of 24 prompts are longer"),
         (dict(max_new_tokens=512), "does not fit a context of 512"),
@@ -193,6 +194,7 @@ def test_over_long_prompts_are_counted(tmp_path):
         (dict(data=["a"], held_out=["a"]), "none is left"),
         (dict(data=[]), "train_dataset is empty"),
         (dict(data="prompts.jsonl"), "a list or a Dataset"),
+        (dict(data=pandas.DataFrame({"prompt": texts(), "answer": texts()})), "a list or a Dataset .* not DataFrame"),
         (dict(extra=dict(data_collator=list)), "no use for data_collator"),
     ],
 )

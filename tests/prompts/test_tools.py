@@ -82,6 +82,17 @@ def test_tables_and_data_sets_keep_the_tools(tokenizer, tmp_path, monkeypatch):
     assert batch.main_input.tolist() == [served(tokenizer, CHAT, tools=TOOLS)] * 3
 
 
+def test_a_table_keeps_documents_unless_they_are_plain_text():
+    documents = [{"title": "t", "text": "u"}]
+    for cell, expected in [(json.dumps(documents, indent=1), {"documents": documents}), ("[1] A note", {})]:
+        assert to_example({"prompt": "a", "documents": cell}, "row").template_kwargs == expected
+
+
+def test_the_gaps_of_a_data_frame_are_no_values():
+    gaps = dict.fromkeys(["messages", "answer", "category", "tools", "chat_template_kwargs"], float("nan"))
+    assert to_example({"prompt": "a"} | gaps, "row") == to_example({"prompt": "a"}, "row")
+
+
 def test_a_given_answer_keeps_its_calls(tokenizer):
     encoder = Encoder(tokenizer, {}, prompt_limit=999, answer_limit=999, encoder_decoder=False)
     (sample,) = encoder.encode([to_example({"messages": CHAT[:2]}, "row")], with_answers=True)

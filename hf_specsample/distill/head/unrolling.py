@@ -36,7 +36,8 @@ class Unrolled(nn.Module):
         is_start = left <= answers[owners]
         places = is_start.cumsum(0) - 1
 
-        carry = head.fuse(torch.cat([row[:-1] for row in states]).to(device, head.dtype)[None])
+        # Each is converted first, as bfloat16 autocast refuses to join float16.
+        carry = head.fuse(torch.cat([row[:-1].to(device, head.dtype) for row in states])[None])
         starts = torch.arange(len(tokens), device=device)  # for each row, the pair that its draft started from
         memory: list[list[tuple[Tensor, ...]]] = [[] for _ in samples]  # each step's starts, keys and values
         results = []

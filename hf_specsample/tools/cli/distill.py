@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 from typing import Any
 
+from ...config import OWN_DRAFTS
 from ...distill import DraftTrainingArguments, HeadTrainingArguments, job
 from ...distill.arguments import ANSWERS
 from ...distill.data import require_answers
@@ -98,7 +99,7 @@ def _default(name: str) -> str:
 def run(args: argparse.Namespace) -> None:
     _check(args)
     models = [name for name in (args.target, args.draft) if name]
-    output = OutputFolder(args.output, overwrite=args.overwrite, inputs=models)
+    output = OutputFolder(args.output, overwrite=args.overwrite, inputs=models, cache_dir=args.cache_dir)
     examples = read_examples(args.prompts, column=args.column, split=args.split)
     if args.answers == "given":
         require_answers(examples)
@@ -127,8 +128,8 @@ def _check(args: argparse.Namespace) -> None:
     if given := [f"--{name.replace('_', '-')}" for name in unsuited if getattr(args, name)]:
         problem = "is for drafts, and --head trains a new head" if args.head else "needs --head"
         raise ValueError(f"{given[0]} {problem}")
-    if args.draft is None and args.layers is None and not args.head:
-        raise ValueError("give a --draft to start from, --layers N to cut one from the target, or --head")
+    if args.draft in OWN_DRAFTS or not (args.draft or args.layers or args.head):
+        raise ValueError("give a model as --draft to start from, --layers N to cut one from the target, or --head")
     if args.keep_adapter and (args.lora_rank is None or args.layers is not None):
         raise ValueError("--keep-adapter needs --lora-rank, and a whole --draft (no --layers) to load the adapter on")
     if args.lora_rank is not None and importlib.util.find_spec("peft") is None:
@@ -141,7 +142,7 @@ def _training_arguments(args: argparse.Namespace, output: OutputFolder) -> Draft
     settings |= dict(
         answers_per_prompt=args.answers_per_prompt,
         output_dir=str(output.training),
-        cache_dir=args.cache_dir or str(output.answers),
+        cache_dir=str(output.answers),
         per_device_eval_batch_size=args.per_device_train_batch_size or kind.per_device_train_batch_size,
         chat_template_kwargs=args.chat_template_kwargs,
         use_cpu=str(args.draft_device or args.device_map) == "cpu",

@@ -170,6 +170,15 @@ def test_the_same_command_resumes_and_another_is_refused(tmp_path, monkeypatch, 
     assert torch.equal(helpers.weights(load("out")), helpers.weights(load("whole")))
 
 
+def test_a_run_resumes_with_its_cache_inside_the_output(tmp_path, monkeypatch):
+    helpers.saved_pair(tmp_path, count=8)
+    with monkeypatch.context() as patch, pytest.raises(helpers.Killed):
+        resuming_only(patch)
+        distill("--cache-dir out/cache/answers")
+    assert list(tmp_path.glob("out/cache/answers/*.safetensors"))
+    assert distill("--cache-dir out/cache/answers --timed-prompts 0") == 0
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -181,6 +190,7 @@ def test_the_same_command_resumes_and_another_is_refused(tmp_path, monkeypatch, 
         ("--prompts one.txt", "one.txt: at least two different prompts"),
         ("--answers given", "prompts.jsonl, line 1: no token to supervise"),
         ("--column question", "no column 'question'"),
+        ("--draft self", "give a model as --draft"),
         ("--keep-adapter", "--keep-adapter needs --lora-rank"),
         ("--chat-template-kwargs [1]", "expected a JSON object"),
         ('--chat-template-kwargs {"tokenize":true}', "cannot set tokenize"),

@@ -48,10 +48,11 @@ def test_it_saves_a_head_that_drafts_and_reports_the_curve(tmp_path, capsys):
     assert assert_same(target, head, gains=False, **toys.prompts(), **GREEDY).drafted
 
 
-def test_a_head_has_its_targets_type(tmp_path):
-    helpers.saved_pair(tmp_path, dtype=torch.bfloat16, count=8)
-    assert distill("--no-cache-states") == 0
-    assert json.loads(Path("out/config.json").read_text())["dtype"] == "bfloat16"
+@pytest.mark.parametrize(("dtype", "flags"), [("bfloat16", ""), ("float16", "--mixed-precision bf16")])
+def test_a_head_has_its_targets_type(dtype, flags, tmp_path):
+    helpers.saved_pair(tmp_path, dtype=getattr(torch, dtype), count=8)
+    assert distill(f"--no-cache-states {flags}") == 0
+    assert json.loads(Path("out/config.json").read_text())["dtype"] == dtype
     assert not Path("out/_answers/states").exists()
 
 
