@@ -47,7 +47,7 @@ class OutputFolder:
             raise ValueError(f"{path} already holds {shown}: choose another --output, or add --overwrite")
 
     def unfinished(self) -> tuple[str | None, int]:
-        """The key of the run that is here, if any, and its answers a prompt. Release 0.1.0 noted none: it took 1."""
+        """The key of the run that is here, if any, and its answers a prompt. A run that noted none took 1."""
         run = self._run()
         count = run.get("answers_per_prompt")
         return run.get("key"), count if is_count(count) and count else 1

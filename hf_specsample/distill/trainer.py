@@ -10,6 +10,7 @@ import transformers as tf
 from torch import Tensor
 
 from .. import atomic
+from ..drafters.heads import eagle3_layouts
 from ..drafters.heads.eagle3_network import Eagle3Head
 from ..runners import compat
 from . import data
@@ -20,7 +21,7 @@ from .dates import StoppedClock
 from .evaluation import HeldOut, mean
 from .hashing import seed_from
 from .head.start import new_head, set_first_weights
-from .head.student import HeadScorer, after_first_token, saved_files
+from .head.student import HeadScorer, after_first_token
 from .losses import LOSSES
 from .resuming import checkpoint_fault, last_checkpoint
 from .samples import Sample, SimilarLengths
@@ -158,8 +159,10 @@ class DraftTrainer(tf.Trainer):
         if not self._head_samples:
             raise ValueError("the head has no weights to save yet: call train()")
         if self.args.should_save:
+            base = compat.base_model(self.target)  # speculators reads it too, so a local one is named by its path
+            files = eagle3_layouts.files(self.head, base.name_or_path or None, [type(base).__name__])
             atomic.make_folder(folder := Path(output_dir or self.args.output_dir))
-            atomic.write({folder / name: content for name, content in saved_files(self.head, self.target).items()})
+            atomic.write({folder / name: content for name, content in files.items()})
             if output_dir is None:
                 self.create_model_card()
 

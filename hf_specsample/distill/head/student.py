@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...drafters.heads import eagle3_layouts
 from ...drafters.heads.eagle3_network import Eagle3Head
-from ...runners import compat
 from ..arguments import HeadTrainingArguments
 from ..losses import LOSSES
 from ..samples import Sample
@@ -68,9 +66,3 @@ def after_first_token(samples: Sequence[Sample]) -> list[Sample]:
     if not moved:
         raise ValueError("every answer ends at its first token, which leaves a head nothing to predict")
     return moved
-
-
-def saved_files(head: Eagle3Head, target: Any) -> dict[str, bytes]:
-    """The speculators layout. That package reads the target too, so a local one is named by its path."""
-    base = compat.base_model(target)
-    return eagle3_layouts.files(head, base.name_or_path or None, [type(base).__name__])
