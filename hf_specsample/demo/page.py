@@ -2,7 +2,7 @@
 
 import html
 
-from ..tools.bench.comparison import SPECULATIVE, on_gain, on_text
+from ..tools.bench.comparison import PLAIN, SPECULATIVE, UNDRAFTED, on_gain, on_text
 from .runs import CONFIG, Run
 
 # Each origin has its own underline too, for readers who cannot tell the colours apart.
@@ -18,6 +18,7 @@ CSS = """
 .recovered { background: #e69f0055; border-bottom: 2px solid #d55e00; }
 .bonus { background: #56b4e944; border-bottom: 2px dotted #0072b2; }
 """
+_TITLES = {PLAIN: "Plain generate", UNDRAFTED: "hf_specsample, no draft", SPECULATIVE: "hf_specsample, speculative"}
 _LEGEND = (
     '<span class="accepted">accepted</span> from the draft &emsp;'
     '<span class="recovered">recovered</span> by the target after a rejection &emsp;'
@@ -28,7 +29,8 @@ _TEMPLATE_SYNTAX = {ord(character): f"&#{ord(character)};" for character in "${}
 
 
 def render(runs: dict[str, Run]) -> str:
-    speeds = {way: len(run.tokens) / run.seconds for way, run in runs.items() if run.tokens}
+    # Another thread is adding to them. Read backwards, a run that has begun finds the earlier ones whole.
+    speeds = {way: len(run.tokens) / run.seconds for way, run in reversed(runs.items()) if run.tokens}
     panels = "".join(_panel(way, run, speeds) for way, run in runs.items())
     texts = [[token for token, _, _ in run.tokens] for run in runs.values()]
     verdict = _escape(on_text(texts, CONFIG, sampled=True)) if runs[SPECULATIVE].done else ""
@@ -42,7 +44,7 @@ def _panel(way: str, run: Run, speeds: dict[str, float]) -> str:
     spans = [(origin if way == SPECULATIVE else None, _escape(text)) for _, text, origin in run.tokens if text]
     text = "".join(f'<span class="{origin}">{text}</span>' if origin else text for origin, text in spans)
     return (
-        f'<div class="run"><div class="title">{way.capitalize()}</div><div class="speed">{speed}</div>'
+        f'<div class="run"><div class="title">{_TITLES[way]}</div><div class="speed">{speed}</div>'
         f'<div class="note">{"<br>".join(map(_escape, filter(None, notes)))}</div><div class="text">{text}</div></div>'
     )
 

@@ -10,7 +10,7 @@ from ..config import SpeculativeConfig
 from ..stats import Origin, SpeculativeStats
 from ..tools.bench import comparison
 from ..tools.bench.modes import Mode
-from ..tools.bench.timing import ONE_ANSWER, Arrival, time_call
+from ..tools.bench.timing import Arrival, one_answer, time_call
 from ..tools.text.pieces import Pieces
 
 CONFIG = SpeculativeConfig()  # its rule draws the very tokens that plain `generate` draws
@@ -40,7 +40,7 @@ def compare(target: Any, draft: Any, tokenizer: Any, seed: int, **arguments: Any
             run.seconds = arrival.seconds
             run.tokens += [(token, pieces.add(token), arrival.origin) for token in arrival.tokens]
 
-        run.stats = time_call(target, mode, arguments | ONE_ANSWER, seed, record).stats
+        run.stats = time_call(target, mode, arguments | one_answer(tokenizer), seed, record).stats
         run.done = True
 
     modes = comparison.modes(dict(assistant_model=draft, speculative_config=CONFIG))

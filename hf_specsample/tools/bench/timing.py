@@ -13,13 +13,11 @@ from ...engine.planning.tally import drafts_so_far
 from ...plugin.dispatch import last_stats
 from ...runners import compat
 from ...stats import Origin, SpeculativeStats
+from ..lists import as_list
 from .modes import Mode
 
 Way = TypeVar("Way")
 Job = TypeVar("Job")
-
-# A model's saved settings may ask for beams, which cannot stream, or for several answers.
-ONE_ANSWER: dict[str, Any] = {"num_beams": 1, "num_return_sequences": 1}
 
 
 class Arrival(NamedTuple):
@@ -60,6 +58,11 @@ class Trial(NamedTuple):
     repeat: int
     job: int  # its index
     runs: dict[Any, Any]  # by way
+
+
+def one_answer(tokenizer: Any) -> dict[str, Any]:
+    """A model's saved settings may ask for beams, which cannot stream, for several answers, or for stop strings."""
+    return {"num_beams": 1, "num_return_sequences": 1, "tokenizer": tokenizer}
 
 
 def take_turns(
@@ -105,7 +108,7 @@ def time_call(target: Any, mode: Mode, arguments: dict[str, Any], seed: int, lis
 
 def up_to_end(row: list[int], ends: int | list[int] | None) -> list[int]:
     """Without the padding that follows a finished row."""
-    stops = ends if isinstance(ends, list) else [ends]
+    stops = as_list(ends)
     for length, token in enumerate(row, 1):
         if token in stops:
             return row[:length]

@@ -1,5 +1,6 @@
 """Choosing prompts and putting them in batches."""
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ...prompts import Example
 from ...prompts.templated import mark_templated
@@ -67,17 +69,11 @@ def padding_id(tokenizer: Any) -> int:
 
 def padded(rows: Sequence[list[int]], target: Any, padding: int) -> dict[str, Tensor]:
     """On the target's device. A decoder continues from the right edge; an encoder counts from the left."""
-    longest = max(map(len, rows))
     device = compat.input_device(compat.base_model(target))
-
-    def fill(row: list[int], value: int) -> list[int]:
-        gap = [value] * (longest - len(row))
-        return row + gap if target.config.is_encoder_decoder else gap + row
-
-    return dict(
-        input_ids=torch.tensor([fill(row, padding) for row in rows], device=device),
-        attention_mask=torch.tensor([fill([1] * len(row), 0) for row in rows], device=device),
-    )
+    ids = [torch.tensor(row, device=device) for row in rows]
+    side = "right" if target.config.is_encoder_decoder else "left"
+    pad = functools.partial(pad_sequence, batch_first=True, padding_side=side)
+    return dict(input_ids=pad(ids, padding_value=padding), attention_mask=pad(list(map(torch.ones_like, ids))))
 
 
 def _require_room(model: Any, origin: str, prompt_tokens: int, new_tokens: int) -> None:

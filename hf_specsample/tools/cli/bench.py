@@ -11,7 +11,7 @@ from ..bench import files, plot, table, workload
 from ..bench.modes import KINDS, LOOKUP_AS_DRAFT, Mode, plan, tuned
 from ..bench.report import build_report
 from ..bench.runner import Benchmark, Results
-from ..bench.timing import ONE_ANSWER
+from ..bench.timing import one_answer
 from ..text.escaping import one_line
 from . import loading, options, values, workloads
 
@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> None:
         f"{'sampled' if settings['do_sample'] else 'greedy'}, repeats {args.repeats}",
         flush=True,
     )
-    fixed = ONE_ANSWER | {"pad_token_id": workload.padding_id(models.tokenizer)}
+    fixed = one_answer(models.tokenizer) | {"pad_token_id": workload.padding_id(models.tokenizer)}
     benchmark = Benchmark(models.target, modes, batches, settings | fixed, setup["seed"])
     try:
         benchmark.run(args.repeats, announce=_announce)

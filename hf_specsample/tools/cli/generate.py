@@ -1,7 +1,6 @@
 """`hf-specsample generate`: stream one reply, and optionally race it against plain `generate`; or answer a file."""
 
 import argparse
-import os
 import sys
 import warnings
 from typing import Any
@@ -13,13 +12,11 @@ from ...config import SpeculativeConfig
 from ...prompts import Example
 from ...runners import compat
 from ..bench import comparison
-from ..bench.modes import Mode
-from ..bench.timing import ONE_ANSWER, Run, time_call
+from ..bench.timing import Run, one_answer, time_call
 from ..bench.workload import padded
-from ..text.escaping import one_line
 from ..text.tables import aligned
 from . import loading, options, prompt_file
-from .streaming import Printer, legend
+from .streaming import stream
 
 _WARM_UP_PROMPT = 4
 _WARM_UP_TOKENS = 12
@@ -49,16 +46,15 @@ def run(args: argparse.Namespace) -> None:
     if args.prompts is not None:
         prompt_file.run(args)
         return
-    example = _example(args)
+    example, config = _example(args), options.speculative_config(args)
     target, drafts, tokenizer = loading.load(args)
     model = compat.base_model(target)
     if model.main_input_name != "input_ids" and model.config.is_encoder_decoder:
         raise ValueError(f"{type(model).__name__} reads {model.main_input_name}, not text; use it from Python")
     prompt = example.encode(tokenizer, args.chat_template_kwargs, raw=args.raw)
     room = _room(model, len(prompt), args.max_new_tokens)
-    settings = options.sampling_kwargs(args) | ONE_ANSWER
+    settings = options.sampling_kwargs(args) | one_answer(tokenizer)
     request = padded([prompt], target, padding=0) | settings | {"max_new_tokens": room}
-    config = options.speculative_config(args)
     drafting = options.drafting_kwargs(config, tokenizer, next(iter(drafts), None), args.early_exit)
     plain, undrafted, speculative = modes = comparison.modes(drafting)
     seed = torch.seed() if args.seed is None else args.seed
@@ -70,7 +66,7 @@ def run(args: argparse.Namespace) -> None:
         warm_up = padded([prompt[:_WARM_UP_PROMPT]], target, padding=0) | settings
         for mode in reversed(modes):
             time_call(target, mode, warm_up | {"max_new_tokens": min(_WARM_UP_TOKENS, room)}, seed)
-    runs = {speculative: _stream(target, speculative, request, seed, tokenizer, args.color)}
+    runs = {speculative: stream(target, speculative, request, seed, tokenizer, args.color)}
     if args.compare:
         print("\nTiming the same request without drafting, then with plain generate...", flush=True)
         runs |= {mode: time_call(target, mode, request, seed) for mode in (undrafted, plain)}
@@ -85,20 +81,6 @@ def _speeds(runs: dict[str, Run], config: SpeculativeConfig) -> str:
     speeds = {way: run.tokens_per_second for way, run in runs.items()}
     rows = [[way, f"{speed:.1f} tokens/s", comparison.on_gain(way, speeds, config)] for way, speed in speeds.items()]
     return aligned([["", "speed", "gain"], *rows])
-
-
-def _stream(target: Any, mode: Mode, request: dict[str, Any], seed: int, tokenizer: Any, color: str) -> Run:
-    """Print the reply as it comes, and then its stats."""
-    colour = color == "always" or (color == "auto" and sys.stdout.isatty() and not os.getenv("NO_COLOR"))
-    printer = Printer(tokenizer, sys.stdout, colour=colour)
-    try:
-        reply = time_call(target, mode, request, seed, printer.show)
-    finally:
-        printer.end()
-    print(f"\n{legend()}" if colour else "")
-    speed = f"{reply.tokens_per_second:.1f} tokens/s; " if reply.decode_tokens else ""
-    print(one_line(f"{speed}{reply.stats}"), flush=True)
-    return reply
 
 
 def _example(args: argparse.Namespace) -> Example:

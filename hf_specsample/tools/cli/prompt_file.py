@@ -21,7 +21,8 @@ from ...prompts.records import to_example
 from ...prompts.templated import mark_templated
 from ..answer_file import AnswerFile, mark
 from ..bench.files import require_writable
-from ..bench.timing import ONE_ANSWER
+from ..bench.timing import one_answer
+from ..lists import as_list
 from ..text.escaping import one_line
 from . import loading, options, values
 
@@ -83,7 +84,7 @@ def run(args: argparse.Namespace) -> None:
         (file.marks["seed"],) = broadcast_object_list([file.marks.get("seed", secrets.randbits(31))])
         config = dataclasses.replace(options.speculative_config(args), seed=file.marks["seed"])
         drafting = options.drafting_kwargs(config, models.tokenizer, next(iter(models.drafts), None), args.early_exit)
-        answers = Answers(models.target, args.batch_size, sampling | ONE_ANSWER | drafting)
+        answers = Answers(models.target, args.batch_size, sampling | one_answer(models.tokenizer) | drafting)
         state.wait_for_everyone()
         if state.is_main_process:
             file.replace(kept)
@@ -129,13 +130,14 @@ def _encoded(
 
 
 def _answer(answers: Answers, prompts: dict[int, list[int]], models: Models, file: AnswerFile, *, quiet: bool) -> None:
-    began, ends = time.perf_counter(), models.target.generation_config.eos_token_id
+    began, saved = time.perf_counter(), models.target.generation_config
     for index, reply in tqdm(answers.to(prompts), total=len(prompts), unit="prompt", disable=quiet or None):
         if isinstance(reply, Exception):
             file.append(index, None, None, str(reply) or type(reply).__name__)
             continue
-        has_ended = reply[-1] in (ends if isinstance(ends, list) else [ends])
+        has_ended = reply[-1] in as_list(saved.eos_token_id)
         text = models.tokenizer.decode(reply[:-1] if has_ended else reply, skip_special_tokens=True)
+        has_ended |= any(stop in models.tokenizer.decode(reply) for stop in as_list(saved.stop_strings))
         file.append(index, text, "stop" if has_ended else "length", None)
     if stats := last_stats(models.target):
         print(one_line(f"{stats.total_tokens / (time.perf_counter() - began):.1f} tokens/s; {stats}"), flush=True)

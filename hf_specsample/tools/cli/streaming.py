@@ -1,44 +1,46 @@
 """Printing one reply as it comes, coloured by where each token came from."""
 
-from typing import Any, TextIO
+import os
+import sys
+from typing import Any
 
 from ...stats import Origin
-from ..bench.timing import Arrival
-from ..text.escaping import printable
+from ..bench.modes import Mode
+from ..bench.timing import Arrival, Run, time_call
+from ..text.escaping import one_line, printable
 from ..text.pieces import Pieces
 
 _GREEN, _RED, _BLUE = 32, 31, 34
 _COLOURS: dict[Origin, int] = {"accepted": _GREEN, "recovered": _RED, "bonus": _BLUE}
 
 
-def painted(text: str, origin: Origin) -> str:
-    return f"\x1b[{_COLOURS[origin]}m{text}\x1b[0m"
+def stream(target: Any, mode: Mode, request: dict[str, Any], seed: int, tokenizer: Any, color: str) -> Run:
+    """Print the reply, and then its stats."""
+    has_colour = color == "always" or (color == "auto" and sys.stdout.isatty() and not os.getenv("NO_COLOR"))
+    pieces = Pieces(tokenizer)
+    origins: list[Origin] = []
 
-
-def legend() -> str:
-    return " ".join(painted(origin, origin) for origin in _COLOURS)
-
-
-class Printer:
-    def __init__(self, tokenizer: Any, out: TextIO, *, colour: bool) -> None:
-        self._pieces = Pieces(tokenizer)
-        self._out = out
-        self._colour = colour
-        self._origin: Origin | None = None  # of the latest token
-
-    def show(self, arrival: Arrival) -> None:
-        self._origin = arrival.origin or "bonus"
-        for token in arrival.tokens:
-            self._print(self._pieces.add(token))
-
-    def end(self) -> None:
-        if self._origin is not None:
-            self._print(self._pieces.rest())
-            print(file=self._out, flush=True)
-
-    def _print(self, text: str) -> None:
-        if self._colour or self._out.isatty():  # a file or a program gets the very text
+    def show(text: str) -> None:
+        if has_colour or sys.stdout.isatty():  # a file or a program gets the very text
             text = printable(text)
-        if text and self._colour and self._origin:
-            text = painted(text, self._origin)
-        print(text, end="", file=self._out, flush=True)
+        print(_painted(text, origins[-1]) if text and has_colour else text, end="", flush=True)
+
+    def listen(arrival: Arrival) -> None:
+        origins.append(arrival.origin or "bonus")
+        show("".join(map(pieces.add, arrival.tokens)))
+
+    try:
+        reply = time_call(target, mode, request, seed, listen)
+    finally:
+        if origins:
+            show(pieces.rest())
+            print(flush=True)
+    legend = " ".join(_painted(origin, origin) for origin in _COLOURS)
+    print(f"\n{legend}" if has_colour else "")
+    speed = f"{reply.tokens_per_second:.1f} tokens/s; " if reply.decode_tokens else ""
+    print(one_line(f"{speed}{reply.stats}"), flush=True)
+    return reply
+
+
+def _painted(text: str, origin: Origin) -> str:
+    return f"\x1b[{_COLOURS[origin]}m{text}\x1b[0m"

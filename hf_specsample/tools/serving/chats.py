@@ -3,7 +3,7 @@
 import inspect
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jinja2
@@ -17,8 +17,10 @@ from .replies import Prompt
 from .served import Served
 
 
-def prompt_for(served: Served, messages: Sequence[Message], form: Format, values: dict[str, Any], param: str) -> Prompt:
-    """`values` are for the template, and `param` is the field that holds the `messages`."""
+def prompt_for(
+    served: Served, messages: dict[str, Message], form: Format, values: dict[str, Any], param: str
+) -> Prompt:
+    """`values` are for the template. `param` is the field that holds the `messages`, and their keys are their own."""
     if not served.processor.chat_template:
         raise ApiError(param, "this model has no chat template; use /v1/completions, or --chat-template")
     values = served.template_values | values | dict(add_generation_prompt=True, tools=form.offered or None)
@@ -30,15 +32,14 @@ def prompt_for(served: Served, messages: Sequence[Message], form: Format, values
             raise ApiError(param, f"the model's chat template or processor refuses it: {error}") from None
 
     with Media() as media:
-        turns = [for_template(served, message, f"{param}[{index}]", media) for index, message in enumerate(messages)]
+        turns = [for_template(served, message, place, media) for place, message in messages.items()]
         text = render(turns)
         served.require_short(text, param)
         if form.offered and text == render(turns, tools=None):
             raise ApiError("tools", "this model's chat template has no place for them; see --chat-template")
         if (index := _first_dropped(served, turns, render)) is not None:
-            raise ApiError(
-                f"{param}[{index}]", f"this model's chat template drops a {messages[index].role} message there"
-            )
+            place, message = list(messages.items())[index]
+            raise ApiError(place, f"this model's chat template drops a {message.role} message there")
         inputs = render(turns, tokenize=True, return_dict=True, return_tensors="pt")
     ids = inputs["input_ids"][0].tolist()
     served.require_fit(ids, param)

@@ -1,6 +1,5 @@
 """The fields that all requests for text share. One that is not declared is refused by name."""
 
-import json
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
@@ -70,7 +69,7 @@ class GenerationConfig(Fields):
     @classmethod
     def _read(cls, given: Any) -> Any:
         """It may come as JSON in a string. A saved one has private notes too."""
-        given = json.loads(given) if isinstance(given, str) else given
+        given = pydantic_core.from_json(given, allow_inf_nan=False) if isinstance(given, str) else given
         return {name: given[name] for name in given if name[:1] != "_"} if isinstance(given, dict) else given
 
     @pydantic.field_validator("speculative_config")
@@ -107,6 +106,15 @@ class TextRequest(Fields):
     repetition_penalty: Factor | None = None
     repeat_penalty: Factor | None = None
     generation_config: GenerationConfig = GenerationConfig()
+
+
+class Definition(Fields):
+    """Of a function that the model may call."""
+
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
 
 
 class Conversation(TextRequest):

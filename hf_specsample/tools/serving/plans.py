@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import transformers as tf
 
+from ..lists import as_list
 from .fields import TextRequest
 from .served import Served
 
@@ -62,7 +63,3 @@ class Plan:
         if (shaping or self.choices > 1) and not given and saved.top_k is None:
             settings.setdefault("top_k", 0)  # transformers' default of 50 is no part of OpenAI's API
         return settings | ({"top_k": 0} if settings.get("top_k") == -1 else {})
-
-
-def as_list(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]

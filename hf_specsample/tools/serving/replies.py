@@ -12,11 +12,12 @@ from torch import Tensor
 from ...drafters.prediction import repeated
 from ...plugin.dispatch import last_stats
 from ...stats import Origin
+from ..lists import as_list
 from ..text.pieces import Pieces
 from .errors import ApiError
 from .grammars import Constraint, Grammar
 from .parsing import CONTENT, REASONING, TOOL_CALLS, Delta, Parser, Syntax
-from .plans import Plan, as_list
+from .plans import Plan
 from .scores import Logprob, Logprobs, Penalties
 from .stops import Stops
 from .tasks import Generate, Task

@@ -61,7 +61,7 @@ def _spelt_out(schema: Any, param: str) -> Any:
     # xgrammar writes only the properties and items that are declared.
     for name in own.get("required", ()):
         own.setdefault("properties", {}).setdefault(name, own.get("additionalProperties", True))
-    if own.get("type") == "array" and "prefixItems" not in own:
+    if "array" in own.get("type", ()) and "prefixItems" not in own:
         own.setdefault("items", {})
     return own
 

@@ -1,6 +1,8 @@
 import io
+import json
 import logging
 import re
+import sys
 
 import pytest
 import torch
@@ -8,9 +10,9 @@ import transformers as tf
 
 from hf_specsample import SpeculativeConfig
 from hf_specsample.tools.bench.comparison import on_gain
-from hf_specsample.tools.bench.timing import Arrival
+from hf_specsample.tools.bench.modes import PLAIN
 from hf_specsample.tools.cli.main import main
-from hf_specsample.tools.cli.streaming import Printer
+from hf_specsample.tools.cli.streaming import stream
 from tests import toys
 from tests.tools.text.tokenizers import byte_tokenizer
 
@@ -115,6 +117,20 @@ def test_the_gain_from_speculation_is_taken_over_the_same_kernels():
     assert "2.00x from the kernels" in lines[1] and "1.50x from speculation, 3.00x in all" in lines[2]
 
 
+def test_a_models_own_stop_strings_end_the_reply_in_every_command(command, tmp_path):
+    whole, model = plain(), toys.causal_lm()
+    model.generation_config.stop_strings = [whole[8:11]]
+    model.save_pretrained(tmp_path)
+    toys.tokenizer(chat=True).save_pretrained(tmp_path)
+    assert command(f"--target {tmp_path} --draft draft --compare")[1].startswith(whole[:11] + "\n")
+    (tmp_path / "in.txt").write_text(PROMPT)
+    flags = f"--target {tmp_path} --device-map cpu --prompts {tmp_path}/in.txt --max-new-tokens {TOKENS}"
+    assert main(f"bench {flags} --draft draft --repeats 1 --draft-length 2".split()) == 0
+    assert main(f"generate {flags} --output {tmp_path}/out.jsonl".split()) == 0
+    line = json.loads((tmp_path / "out.jsonl").read_text())
+    assert (line["reply"], line["finish_reason"]) == (whole[:11], "stop")
+
+
 def test_a_reply_stops_at_the_end_of_the_context(command):
     status, out, err = command("--raw", prompt="a" * 509)
     assert status == 0 and "Only 3 new tokens" in err and "3 tokens in" in out
@@ -126,6 +142,7 @@ def test_a_reply_stops_at_the_end_of_the_context(command):
         ("--draft other", PROMPT, "different tokenizers; --other-tokenizer"),
         ("--draft ./missing", PROMPT, "'./missing' is neither a folder"),
         ("--draft draft --early-exit 1", PROMPT, "not both"),
+        ("--target missing --draft-length 999", PROMPT, "draft_length must be"),
         ("--early-exit 9", PROMPT, "from 1 to 2"),
         ("--device-map auto --max-memory 10KB", PROMPT, "kB short"),
         ("--raw --system Brief", PROMPT, "takes neither --system"),
@@ -139,14 +156,10 @@ def test_bad_input_is_one_line(command, flags, prompt, cause):
     assert status == 1 and not out and err.count("\n") == 1 and cause in err
 
 
-def test_a_terminal_gets_whole_characters_and_no_control_codes():
-    class Terminal(io.StringIO):
-        def isatty(self):
-            return True
-
-    tokenizer, out = byte_tokenizer(), Terminal()
-    printer = Printer(tokenizer, out, colour=False)
-    for token in tokenizer.encode("é 猫🙂\x1b[2J"):
-        printer.show(Arrival(0.0, [token], None))
-    printer.end()
-    assert out.getvalue() == "é 猫🙂\N{REPLACEMENT CHARACTER}[2J\n"
+def test_a_terminal_gets_whole_characters_and_no_control_codes(monkeypatch, capsys):
+    tokenizer = byte_tokenizer()
+    ids = [5, *tokenizer.encode("é 猫🙂\x1b[2J")]
+    spelling = dict(prefix_allowed_tokens_fn=lambda _, text: [ids[len(text)]], max_new_tokens=len(ids) - 1)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    stream(toys.causal_lm(vocab_size=256), PLAIN, dict(spelling, inputs=torch.tensor([[5]])), 0, tokenizer, "never")
+    assert capsys.readouterr().out.startswith("é 猫🙂\N{REPLACEMENT CHARACTER}[2J\n")

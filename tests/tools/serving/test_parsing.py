@@ -207,6 +207,7 @@ def test_a_schema_that_would_not_be_enforced_is_refused(schema):
     ("schema", "good", "bad"),
     [
         (dict(minimum=3), "4", "1"),
+        (dict(type=["array", "null"], minItems=1), "[1]", "[]"),
         (dict(maxItems=1), "[1]", "[1, 2]"),
         (dict(type="string", anyOf=[dict(maxLength=1), dict(const="abc")]), '"abc"', '"ab"'),
         (dict(type=["integer", "null"], enum=[1, None, "a"]), "null", '"a"'),

@@ -4,6 +4,8 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent, response_create_params
 
+from hf_specsample.tools.serving.routes.response_fields import ResponseRequest
+
 from .models import LAMP, LIT, plain, plain_ids
 from .running import TOKENS, refused
 
@@ -59,6 +61,32 @@ def test_a_call_and_its_output_go_back_as_a_chat_would(create, server):
     ]
     response = create(instructions="Be brief", input=[question, call.model_dump(), output])
     assert response.output_text == server.ask(messages=chat).choices[0].message.content
+
+
+def test_an_error_names_the_item_that_is_at_fault(create):
+    image = dict(role="user", content=[dict(type="input_image", image_url="data:;base64,AAAA")])
+    with refused("input[0].content[0].image_url"):
+        create(instructions="Be brief", input=[image])
+
+
+def test_reasoning_goes_back_with_the_turn_that_it_began():
+    thought = dict(type="reasoning", content=[dict(type="reasoning_text", text="Hm")])
+    call = dict(type="function_call", call_id="1", name="lamp", arguments="{}")
+    items = [
+        thought,
+        dict(role="user", content="Hi"),
+        thought,
+        dict(role="assistant", content="So"),
+        call,
+        thought,
+        call,
+    ]
+    messages = ResponseRequest(input=items).messages()
+    assert {place: (one.reasoning_content, len(one.tool_calls)) for place, one in messages.items()} == {
+        "input[1]": (None, 0),
+        "input[3]": ("Hm", 1),
+        "input[6]": ("Hm", 1),
+    }
 
 
 def test_the_clients_own_stream_adds_up(server):

@@ -3,12 +3,7 @@
 from typing import Annotated, Literal
 
 from openai.types.chat import ChatCompletionContentPartTextParam, ChatCompletionNamedToolChoiceParam
-from openai.types.shared_params import (
-    FunctionDefinition,
-    ResponseFormatJSONObject,
-    ResponseFormatJSONSchema,
-    ResponseFormatText,
-)
+from openai.types.shared_params import ResponseFormatJSONObject, ResponseFormatJSONSchema, ResponseFormatText
 from pydantic import Field
 
 from .. import fields
@@ -24,7 +19,7 @@ from ..served import Served
 
 class Tool(fields.Fields):
     type: Literal["function"]
-    function: FunctionDefinition
+    function: fields.Definition
 
 
 class Allowed(fields.Fields):
@@ -78,7 +73,8 @@ class ChatAnswer(Choices):
         plan = Plan(served, request, max_tokens, request.n, alternatives, predicted)
         form = Format(request, request.response_format, "response_format")
         values = template_values(served, request.chat_template_kwargs, request.reasoning_effort, "reasoning_effort")
-        prompt = prompt_for(served, request.messages, form, values, "messages")
+        messages = {f"messages[{index}]": message for index, message in enumerate(request.messages)}
+        prompt = prompt_for(served, messages, form, values, "messages")
         super().__init__(plan, [prompt], "chatcmpl-", "chat.completion.chunk" if request.stream else "chat.completion")
         self._deltas = [[Delta("role", "assistant"), Delta(CONTENT, "")] for _ in self.tasks]
 

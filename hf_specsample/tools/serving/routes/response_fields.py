@@ -55,12 +55,8 @@ Item = Annotated[
 ]
 
 
-class Tool(fields.Fields):
+class Tool(fields.Definition):
     type: Literal["function"]
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool = False
     defer_loading: Literal[False] = False
 
 
@@ -99,29 +95,32 @@ class ResponseRequest(fields.Conversation):
     truncation: Literal["disabled"] = "disabled"
     background: Literal[False] = False
 
-    def messages(self) -> list[Message]:
-        """The reasoning, text and calls of one turn make one message."""
-        messages = [Message(role="system", content=self.instructions)] if self.instructions else []
+    def messages(self) -> dict[str, Message]:
+        """By the field at which each begins. The reasoning, text and calls of one turn make one message."""
+        messages = {"instructions": Message(role="system", content=self.instructions)} if self.instructions else {}
         if isinstance(self.input, str):
-            return [*messages, Message(role="user", content=self.input)]
-        reasoning = None
-        for item in self.input:
+            return messages | {"input": Message(role="user", content=self.input)}
+        reasoning = latest = None
+        for index, item in enumerate(self.input):
             if isinstance(item, ReasoningItem):
                 reasoning = "".join(part.text for part in item.content) or None
                 continue
-            if isinstance(item, OutputItem):
-                messages.append(Message(role="tool", content=_content(item.output), tool_call_id=item.call_id))
-            elif isinstance(item, MessageItem):
-                messages.append(Message(role=item.role, content=_content(item.content)))
-            elif reasoning or not messages or messages[-1].role != "assistant":
-                messages.append(Message(role="assistant"))
+            if not isinstance(item, CallItem) or reasoning or latest is None or latest.role != "assistant":
+                latest = messages[f"input[{index}]"] = _message(item, reasoning)
             if isinstance(item, CallItem):
                 function = Function(name=item.name, arguments=item.arguments)
-                messages[-1].tool_calls.append(ToolCall(id=item.call_id, function=function))
-            if reasoning and messages[-1].role == "assistant":
-                messages[-1].reasoning_content = reasoning
+                latest.tool_calls.append(ToolCall(id=item.call_id, function=function))
             reasoning = None
         return messages
+
+
+def _message(item: MessageItem | CallItem | OutputItem, reasoning: str | None) -> Message:
+    if isinstance(item, OutputItem):
+        return Message(role="tool", content=_content(item.output), tool_call_id=item.call_id)
+    if isinstance(item, CallItem):
+        return Message(role="assistant", reasoning_content=reasoning)
+    own = reasoning if item.role == "assistant" else None
+    return Message(role=item.role, content=_content(item.content), reasoning_content=own)
 
 
 def _content(content: Content) -> Any:
