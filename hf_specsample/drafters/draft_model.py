@@ -1,5 +1,6 @@
 """A draft model on its runner: over an int8 copy if it suits the kernels, and otherwise on the chosen one."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,13 +9,14 @@ import torch
 import transformers as tf
 from torch import Tensor
 
-from ..kernels.faults import attempt, loading
 from ..lazy import lazy
+from ..memory import memory_of
+from ..notices import Unfit
 from ..runners import caches, compat
 from ..runners.base import Prepared, Scored
 from ..runners.caches import StockCache
 from ..runners.check import SelfCheck
-from ..runners.choice import choose, on_cpu
+from ..runners.choice import choose, int8_view, on_cpu
 from ..runners.cpu import obstacles
 from ..runners.prefixes import PrefixCache
 from ..runners.reader import Reader
@@ -119,16 +121,17 @@ class DraftModel:
         if self.inputs or model.config.is_encoder_decoder:
             return None, "; nothing faster: it reads more than text"
         store = KVStore([size for _, size in compat.attention_layers(model.config) or ()], options.height)
-        if options.kernels and options.may_round and not compat.learns_prompts(self._draft):
-            runner = attempt(lambda: _suits_a_copy(model) and on_cpu(_int8_view(model), store))
-            if runner:
-                return Reader(runner, options.prefixes), ""
+        if options.kernels and options.may_round and _suits_a_copy(self._draft):
+            with contextlib.suppress(Unfit):
+                if 8 not in memory_of(model).copies:
+                    on_cpu(model, store)  # so that none is made in vain
+                return Reader(on_cpu(int8_view(model), store), options.prefixes), ""
         call = _prepared(self._draft, torch.zeros((1, 1), dtype=torch.long, device=self._device), {})
         reasons = {} if options.kernels else {"cpu": "fast_kernels is False"}
         reasons |= dict.fromkeys(("cpu", "modules"), "its steps are compiled") if options.static else {}
-        choice = choose(call, SelfCheck(call), lambda: (call.kwargs, np.ones((1, 1), bool)), ruled_out=reasons)
-        reader = choice.back_end and Reader(choice.back_end.open(model, store), options.prefixes)
-        return reader, choice.passed_over
+        inputs = call.kwargs, np.ones((1, 1), bool)
+        runner, passed_over = choose(call, SelfCheck(call), lambda: inputs, lambda: store, ruled_out=reasons)
+        return runner and Reader(runner, options.prefixes), passed_over
 
     def _run_on_stock(self, excerpt: Excerpt) -> Scored:
         texts = excerpt.texts
@@ -177,18 +180,12 @@ def _marked(texts: list[Text], end: int) -> np.ndarray:
     return np.stack([np.where(text.real(0, end), text.tokens[:end], _PADDING) for text in texts])
 
 
-def _suits_a_copy(model: tf.PreTrainedModel) -> bool:
+def _suits_a_copy(draft: torch.nn.Module) -> bool:
+    model = compat.base_model(draft)
     weights = list(model.parameters())
     if not all(weight.is_cpu for weight in weights) or sum(weight.numel() for weight in weights) < SMALLEST:
         return False
-    return not (obstacles.in_architecture(model) or obstacles.in_code(model))
-
-
-def _int8_view(model: tf.PreTrainedModel) -> Any:
-    with loading():
-        from ..runners.cpu.rounding import rounded_model
-
-    return rounded_model(model, bits=8).view
+    return not (compat.learns_prompts(draft) or obstacles.in_code(model))
 
 
 def _prepared(draft: torch.nn.Module, ids: Tensor, inputs: Inputs) -> Prepared:

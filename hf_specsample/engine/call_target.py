@@ -27,6 +27,7 @@ from .target import Target
 
 _CHANGED = "a processor, criterion or streamer changed the target during the reply"
 _LATER = "the call ended with its prompt, which stock reads faster"
+_UNDONE = "the call ended with its prompt, and only stock can undo a pass over that in your recurrent cache"
 
 
 class CallTarget(Target):
@@ -139,20 +140,18 @@ class CallTarget(Target):
         ruled_out = {} if keeps_prefixes or len(self._replies) > 1 else dict.fromkeys(("cuda", "modules"), _LATER)
         if not keeps_prefixes and len(self._replies) == 1 and torch_reads_faster(model, self._prompt):
             ruled_out["cpu"] = _LATER
-        if self._cached and compat.RECURRENT in compat.cache_windows(self.cache):  # stock can undo an interrupted pass
-            ruled_out = dict.fromkeys(("cuda", "cpu", "modules"), _LATER)
+        if self._cached and compat.RECURRENT in compat.cache_windows(self.cache):
+            ruled_out = dict.fromkeys(("cuda", "cpu", "modules"), _UNDONE)
         real = self._mask(self._prompt)
         choice = self._choose(lambda: (kwargs, real), ruled_out)
-        self._move(choice, real, 0, prefixes_of(model) if keeps_prefixes and choice.back_end else None)
+        self._move(choice, real, 0, prefixes_of(model) if keeps_prefixes and choice.runner else None)
 
     def _choose_for_the_rounds(self) -> None:
         """The first token has not waited for this, nor for the self-check."""
         surplus, length = self._surplus(), self._prompt + 1
         if self._adopted is None:
-            real, newest = (
-                self._mask(max(length + surplus, 1)),
-                Excerpt.of(self._replies, [length] * len(self._replies), self.device),
-            )
+            real = self._mask(max(length + surplus, 1))
+            newest = Excerpt.of(self._replies, [length] * len(self._replies), self.device)
             self._move(self._choose(lambda: (self._stock.step_inputs(newest.ids(), 1), real), {}), real, surplus)
         self._limits = Limits(self._model, self._call.kwargs.get("position_ids"), self.cache, self._prompt, surplus)
         if self._adopted is None and self._longest:
@@ -161,18 +160,22 @@ class CallTarget(Target):
 
     def _choose(self, inputs: Callable[[], Any], ruled_out: dict[str, str]) -> Choice:
         length = self._max_length + max(self._surplus(), 0)
-        return choose_for_a_target(self._call, self._check, inputs, self._options, self._taps, length, ruled_out)
+        return choose_for_a_target(
+            self._call, self._check, inputs, self._empty_store, self._options, self._taps, length, ruled_out
+        )
+
+    def _empty_store(self) -> KVStore:
+        rows = len(self._replies)
+        may_return = rows > 1 and (self._is_seen() or self._meets_users_code)  # to the committed columns
+        look_back = LOOK_BACK + (LONGEST_LEAD + self._longest if may_return else 0)
+        return KVStore(compat.cache_windows(self.cache), rows, look_back)
 
     def _move(self, choice: Choice, real: np.ndarray, surplus: int, prefixes: PrefixCache | None = None) -> None:
         """From the stock runner to the chosen one. `real` is the mask of the cache and what follows."""
         self._passed_over = choice.passed_over
-        if choice.back_end is None:
+        if choice.runner is None:
             return
-        columns, rows = self.reader.read[self._replies[0]], len(self._replies)
-        may_return = rows > 1 and (self._is_seen() or self._meets_users_code)  # to the committed columns
-        look_back = LOOK_BACK + (LONGEST_LEAD + self._longest if may_return else 0)
-        store = KVStore(compat.cache_windows(self.cache), rows, look_back)
-        reader = Reader(choice.back_end.open(self._model, store), prefixes)
+        columns, reader = self.reader.read[self._replies[0]], Reader(choice.runner, prefixes)
         for reply in self._replies if columns + surplus else ():
             reader.join(reply, column=columns)
         self.reader, self._adopted = reader, (real, surplus)
@@ -230,6 +233,7 @@ def choose_for_a_target(
     call: Prepared,
     check: SelfCheck,
     inputs: Callable[[], Any],
+    store: Callable[[], KVStore],
     options: SpeculativeConfig,
     taps: Taps,
     length: int,
@@ -238,6 +242,7 @@ def choose_for_a_target(
     reasons = {} if options.fast_kernels else {"cpu": "fast_kernels is False"}
     if torch.is_autocast_enabled("cuda") and compat.input_device(call.model).type == "cuda":
         reasons["cuda"] = "autocast is on"
+    ruled_out = ruled_out | reasons
     return choose(
-        call, check, inputs, taps=taps, length=length, trust_hooks=options.trust_hooks, ruled_out=ruled_out | reasons
+        call, check, inputs, store, taps=taps, length=length, trust_hooks=options.trust_hooks, ruled_out=ruled_out
     )

@@ -1,5 +1,6 @@
 """Many requests on one model: rows join as others end, and prompts are read in pieces between the rounds."""
 
+import functools
 import weakref
 from collections.abc import Hashable, MutableMapping, Sequence
 from typing import Any, NamedTuple
@@ -61,11 +62,12 @@ class Scheduler:
         recent = _RECENT_PROMPTS if options.prefix_cache is None else 0
         self._drafting = drafting = Drafting(request, call, height, lambda: reader, recent)
         inputs = call.kwargs, np.ones((1, len(job.ids)), bool)
-        choice = choose_for_a_target(call, SelfCheck(call), lambda: inputs, options, drafting.taps, length, {})
-        if choice.back_end is None or any(drafter.needs_lock_step() for drafter in drafting.drafters):
+        store = functools.partial(KVStore, compat.cache_windows(compat.cache_in(call.kwargs)), height)
+        runner, self._passed_over = choose_for_a_target(
+            call, SelfCheck(call), lambda: inputs, store, options, drafting.taps, length, {}
+        )
+        if runner is None or any(drafter.needs_lock_step() for drafter in drafting.drafters):
             raise NeedsLockStep
-        self._passed_over = choice.passed_over
-        runner = choice.back_end.open(model, KVStore(compat.cache_windows(compat.cache_in(call.kwargs)), height))
         prefixes = new_prefixes(model, most_entries=recent) if recent else None
         reader: Reader = Reader(runner, prefixes_of(model) if options.prefix_cache else prefixes)
         self._target = Target(model, reader, drafting.taps, stats, drafting.longest)

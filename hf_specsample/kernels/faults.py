@@ -23,6 +23,8 @@ def attempt(action: Callable[[], _Result], culprit: str = "the CPU kernels") -> 
     """The result of `action`, or None after a warning. Nothing is remembered, as the cause may pass."""
     try:
         return action()
+    except notices.Unfit:
+        raise
     except Exception as error:
         reason = notices.survived(culprit, error)
         if isinstance(error, ImportError):

@@ -8,6 +8,7 @@ import transformers as tf
 from torch import nn
 
 from ..kernels.faults import loading
+from ..notices import Unfit
 from . import compat, obstacles
 from .base import NO_TAPS, Prepared, Runner, Taps
 from .check import SelfCheck
@@ -21,11 +22,30 @@ from .store import KVStore
 
 
 def on_cpu(model: tf.PreTrainedModel, store: KVStore) -> Runner:
-    with loading():
-        from .cpu.decoder import FusedDecoder
-        from .cpu.runner import CpuRunner
+    """`model` may be a view with rounded matrices."""
 
-    return CpuRunner(FusedDecoder(model), store)
+    def fuse() -> Runner:
+        with loading():
+            from .cpu.decoder import FusedDecoder
+            from .cpu.runner import CpuRunner
+
+        return CpuRunner(FusedDecoder(model), store)
+
+    if reason := cpu_obstacles.in_family(model):
+        raise Unfit(reason)
+    return cpu_obstacles.fusing(fuse)
+
+
+def int8_view(model: nn.Module) -> Any:
+    """A draft or a head with rounded matrices, for the cpu runner."""
+
+    def round_it() -> Any:
+        with loading():
+            from .cpu.rounding import rounded_model
+
+        return rounded_model(model, bits=8).view
+
+    return cpu_obstacles.fusing(round_it)
 
 
 def on_modules(model: tf.PreTrainedModel, store: KVStore) -> Runner:
@@ -38,7 +58,7 @@ def on_cuda(model: tf.PreTrainedModel, store: KVStore) -> Runner:
 
 class BackEnd(NamedTuple):
     name: str
-    open: Open
+    open: Open  # it raises `Unfit` for what only shows then
     is_for: Callable[[str], bool]  # a type of device
     obstacle: Callable[[Any], str | None]  # in a model
     checked_as: Open  # what the self-check runs
@@ -51,7 +71,7 @@ BACK_ENDS = CUDA, CPU, MODULES  # the fastest first
 
 
 class Choice(NamedTuple):
-    back_end: BackEnd | None  # None for the stock runner
+    runner: Runner | None  # None for stock
     passed_over: str  # each faster one, and why, to follow the runner's name
 
 
@@ -59,6 +79,7 @@ def choose(
     call: Prepared,
     check: SelfCheck,
     inputs: Callable[[], tuple[Mapping[str, Any], np.ndarray]],
+    store: Callable[[], KVStore],
     *,
     taps: Taps = NO_TAPS,
     length: int = 0,
@@ -76,10 +97,15 @@ def choose(
         return Choice(None, f"; not {' or '.join(back_end.name for back_end in candidates)}: {reason}")
     passed_over = ""
     for back_end in candidates:
-        reason = ruled_out.get(back_end.name) or back_end.obstacle(model)
-        if not (reason := reason or check.of_back_end(back_end.checked_as, length)):
-            return Choice(back_end, passed_over)
-        passed_over += f"; not {back_end.name}: {reason}"
+        try:
+            if reason := ruled_out.get(back_end.name) or back_end.obstacle(model):
+                raise Unfit(reason)
+            runner = back_end.open(model, store())
+            if reason := check.of_back_end(back_end.checked_as, length):
+                raise Unfit(reason)
+            return Choice(runner, passed_over)
+        except Unfit as error:
+            passed_over += f"; not {back_end.name}: {error}"
     return Choice(None, passed_over)
 
 

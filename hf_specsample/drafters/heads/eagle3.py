@@ -1,17 +1,19 @@
 """Drafting with an EAGLE-3 head."""
 
-import functools
+import contextlib
 from typing import Any
 
 import torch
 import transformers as tf
 from torch import Tensor
 
-from ...kernels.faults import attempt, loading
+from ...kernels.faults import loading
 from ...lazy import lazy
+from ...notices import Unfit
 from ...runners import compat
 from ...runners.attention import additive
 from ...runners.base import Feed, Runner
+from ...runners.choice import int8_view
 from ...runners.cpu import obstacles
 from ...runners.cpu.swap import is_large_matrix
 from ...runners.modules import PassCache, Window
@@ -71,19 +73,18 @@ class Eagle3Drafter(HeadDrafter):
         return taps, compat.BEFORE_THE_NORM if _layer_count(model.config) in taps else {}
 
     def _runners(self) -> list[Runner]:
-        network = self._network
         store = KVStore((), self._options.height)  # its layers take one mask, and each cuts its own window from that
-        if network.head is self._head:
-            return [self._on_modules(network, store, network.embedding, network.output)]
-        with loading():
-            from .eagle3_fused import fused_runner
-
-        return [fused_runner(network, store)]
+        if self._options.kernels and _suits_a_copy(self._head):
+            with contextlib.suppress(Unfit):
+                _on_cpu(self._network, store)  # so that no copy is made in vain
+                rounded = Eagle3Network(int8_view(self._head), self._target)
+                runner, self._network = _on_cpu(rounded, store), rounded
+                return [runner]
+        return [self._on_modules(self._network, store, self._network.embedding, self._network.output)]
 
     @lazy
     def _network(self) -> Eagle3Network:
-        rounded = attempt(functools.partial(_int8_view, self._head)) if self._options.kernels else None
-        return Eagle3Network(rounded or self._head, self._target)
+        return Eagle3Network(self._head, self._target)
 
     def _guesses(self, draft: Draft, contexts: list[Context]) -> Guesses:
         (reader,) = self._readers
@@ -96,24 +97,19 @@ class Eagle3Drafter(HeadDrafter):
             scored = reader.run(self._excerpt(draft), states=last_columns(scored.states[CARRIED], 1))
 
 
-def _int8_view(head: Eagle3Head) -> Any:
-    """None if the head must run through its own modules."""
-    config = head.config
-    if head.device.type != "cpu" or not any(map(is_large_matrix, head.modules())) or config.hidden_act != "silu":
-        return None
+def _suits_a_copy(head: Eagle3Head) -> bool:
+    is_known = head.device.type == "cpu" and head.config.hidden_act == "silu"
+    return is_known and any(map(is_large_matrix, head.modules())) and not obstacles.in_code(head)
 
-    def fuse() -> None:
+
+def _on_cpu(network: Eagle3Network, store: KVStore) -> Runner:
+    def fuse() -> Runner:
         with loading():
-            from .eagle3_fused import stack_of
+            from .eagle3_fused import fused_runner
 
-        stack_of(head)
+        return fused_runner(network, store)
 
-    if obstacles.in_code(head) or obstacles.in_fusing(fuse):
-        return None
-    with loading():
-        from ...runners.cpu.rounding import rounded_model
-
-    return rounded_model(head, bits=8).view
+    return obstacles.fusing(fuse)
 
 
 def _taps(head: Eagle3Head, target: tf.PreTrainedConfig) -> tuple[int, ...]:

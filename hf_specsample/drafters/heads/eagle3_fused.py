@@ -22,17 +22,14 @@ def fused_runner(network: Eagle3Network, store: KVStore) -> Runner:
     return CpuRunner(_FusedEagle3(network), store)
 
 
-def stack_of(head: Any) -> Stack:
-    states = torch.empty((0, head.config.hidden_size), dtype=head.dtype, device="cpu")
-    like = {STATES: states, _EMBEDDINGS: states} | _angles(head, torch.zeros(1, device="cpu"))
-    rope = Rope(*(Given(name, like[name].shape[1]) for name in angles(None)))
-    return Stack([_described(head, index, rope) for index in range(len(head.layers))], like)
-
-
 class _FusedEagle3(Fused):
     def __init__(self, network: Eagle3Network) -> None:
-        self._network, self._head = network, network.head
-        self.stack = stack_of(self._head)
+        self._network = network
+        self._head = head = network.head
+        states = torch.empty((0, head.config.hidden_size), dtype=head.dtype, device="cpu")
+        like = {STATES: states, _EMBEDDINGS: states} | _angles(head, torch.zeros(1, device="cpu"))
+        rope = Rope(*(Given(name, like[name].shape[1]) for name in angles(None)))
+        self.stack = Stack([_described(head, index, rope) for index in range(len(head.layers))], like)
 
     def begin(self, ids: Tensor, states: Tensor | None, positions: Tensor) -> dict[str, Tensor]:
         assert states is not None

@@ -1,29 +1,19 @@
 """Why the kernels cannot run a model. Nothing here needs Numba until the model has turned out to suit them."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import transformers as tf
 from torch import nn
 
-from ...kernels.faults import attempt, loading
+from ...kernels.faults import attempt
 from ...notices import Unfit
 from .. import compat
 from ..changes import functions_behind
 from .swap import is_inference, is_large_matrix, is_swapping, own_state
 
+_Fused = TypeVar("_Fused")
 UNAVAILABLE = "the kernels are not available; install the `cpu` extra, or `pip install numba`"
-
-
-def in_architecture(model: tf.PreTrainedModel) -> str | None:
-    """Why not even a rounded copy of `model` can have its layers fused."""
-
-    def fuse() -> None:
-        with loading():
-            from .decoder import FusedDecoder
-
-        FusedDecoder(model)
-
-    return in_family(model) or in_fusing(fuse)
 
 
 def in_family(model: tf.PreTrainedModel) -> str | None:
@@ -37,20 +27,13 @@ def in_family(model: tf.PreTrainedModel) -> str | None:
     return None
 
 
-def in_fusing(fuse: Callable[[], object]) -> str | None:
-    """`fuse` makes a `Stack`, and so compiles its workers, while a fault can still be survived."""
-
-    def look() -> list[str]:
-        try:
-            fuse()
-        except Unfit as error:
-            return [str(error)]
-        return []
-
+def fusing(fuse: Callable[[], _Fused]) -> _Fused:
+    """`fuse` loads the kernels and makes something for them. Whatever goes wrong with that raises `Unfit`."""
     if not is_inference():
-        return "autocast or gradients are on"
-    reasons = attempt(look)
-    return UNAVAILABLE if reasons is None else next(iter(reasons), None)
+        raise Unfit("autocast or gradients are on")
+    if (fused := attempt(fuse)) is None:
+        raise Unfit(UNAVAILABLE)
+    return fused
 
 
 def in_model(model: tf.PreTrainedModel) -> str | None:
@@ -59,7 +42,7 @@ def in_model(model: tf.PreTrainedModel) -> str | None:
         return "the model is too small to gain"
     if compat.attention_kind(model.get_decoder().config) not in ("sdpa", "eager"):
         return "its attention is not set to sdpa or eager"
-    return in_family(model) or in_code(model) or in_architecture(model)
+    return in_family(model) or in_code(model)
 
 
 def in_code(model: nn.Module) -> str | None:
