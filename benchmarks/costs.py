@@ -212,9 +212,14 @@ def main(argv=None):
     parser.add_argument("parts", choices=parts, nargs="+")
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="of the Llama family")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="of the Llama family")
+    parser.add_argument("--window", type=int, help="give both models a sliding window, and a prompt of 16 of them")
     args = parser.parse_args(argv)
     ids = torch.tensor([Example.asking(QUESTION).encode(tf.AutoTokenizer.from_pretrained(args.target))])
-    target, draft = map(tf.AutoModelForCausalLM.from_pretrained, (args.target, args.draft))
+    load = tf.AutoModelForCausalLM.from_pretrained
+    if args.window:
+        load = functools.partial(tf.MistralForCausalLM.from_pretrained, sliding_window=args.window)
+        ids = repeated(ids, 1, 16 * args.window)
+    target, draft = map(load, (args.target, args.draft))
     with torch.no_grad():
         for part in args.parts:
             parts[part](target, draft, ids)

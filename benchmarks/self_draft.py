@@ -13,8 +13,8 @@ import transformers as tf
 
 import hf_specsample
 from hf_specsample.drafters import copy_obstacles
-from hf_specsample.runners.cpu.projections import projections_of
 from hf_specsample.runners.cpu.rounding import rounded_model
+from hf_specsample.runners.projections import projections_of
 from hf_specsample.tools.bench import workload
 from hf_specsample.tools.bench.builtin import EXAMPLES
 from hf_specsample.tools.bench.modes import OFF, Mode
@@ -56,7 +56,7 @@ def inputs_of(target, prompt, tokens):
 
 def report_copy(target):
     layers = projections_of(target)
-    if reason := copy_obstacles.in_model(target, layers) or copy_obstacles.in_placement(target, layers):
+    if reason := copy_obstacles.in_target(target):
         raise SystemExit(reason)
     taken, size = seconds(rounded_model, target, bits=4), copy_obstacles.size_of(layers)
     share = size / (2 * target.num_parameters())

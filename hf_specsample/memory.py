@@ -32,14 +32,13 @@ class Memory:
     # Of a draft: its side of each conversation, for as long as the target's cache lives.
     conversations: MutableMapping[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
     copies: dict[int, Any] = field(default_factory=dict)  # its rounded matrices, by their bits
-    card_copy: dict[str, Any] = field(default_factory=dict)  # its 4-bit matrices on a GPU, by their paths
     rounding: dict[int, Any] = field(default_factory=dict)  # the lock for making those, by process
     # Of a target: every model that has drafted for it.
     drafted_by: MutableSet[nn.Module] = field(default_factory=weakref.WeakSet)
     no_room: str | None = None  # why the plan that placed it has no room for a 4-bit copy
     has_room_for_copy: bool | None = None  # that plan's word on one that nobody asks for; None leaves it to each call
     written_without_copy: float = 0.0  # tokens, since the weights last changed
-    latest_marks: list[Any] = field(default_factory=list)  # of those weights
+    stale_marks: dict[int, Any] = field(default_factory=dict)  # of those that have changed since the copy was made
     no_mtp: str | None = None  # why its own prediction layers could not be loaded
     graphs: dict[int, Any] = field(default_factory=dict)  # the pools of its stores and graphs, by the layers that run
     prefixes: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # by its role: its state, and the cache for that

@@ -66,6 +66,36 @@ def test_the_draft_saves_passes_and_changes_no_bit(used_pair, kind, lengths, mod
     assert_one_text(drafted, call(target, **inputs, **UNDRAFTED), 1.5 if kind == "model" else 1.1)
 
 
+@both_modes
+def test_so_does_a_model_that_is_only_enabled(used_pair, mode):
+    target, inputs = hf_specsample.enable(copy.deepcopy(used_pair[0])), toys.prompts(12) | mode
+    for _ in range(4):  # until they have repaid the 4-bit copy
+        drafted = call(target, **inputs)
+    assert drafted.speculative_stats.drafters["the 4-bit copy"]
+    assert_one_text(drafted, call(target, **inputs, **UNDRAFTED), 1.1)
+
+
+@both_modes
+def test_so_does_a_prediction_with_a_wrong_part(used_pair, mode):
+    target, inputs = used_pair[0], toys.prompts(12) | mode
+    undrafted = call(target, **inputs, **UNDRAFTED)
+    reply = undrafted.sequences[0, 12:].tolist()
+    drafted = call(target, **inputs, speculative_config={}, predicted_ids=[*reply[:15], 3, 4, 5, *reply[20:]])
+    assert drafted.speculative_stats.drafters["the prediction"] > TOKENS // 2
+    assert_one_text(drafted, undrafted)
+
+
+def test_so_does_a_draft_after_a_cached_prefix(used_pair):
+    target, draft = used_pair
+    first, second = toys.prompts(120), toys.prompts(120)
+    second["input_ids"][:, 80:] = toys.prompts(40, seed=5)["input_ids"]
+    drafting = dict(assistant_model=draft, speculative_config=dict(prefix_cache=True))
+    call(target, **first, **drafting)
+    drafted = call(target, **second, **drafting)
+    assert drafted.speculative_stats.cached_tokens == 80
+    assert_one_text(drafted, call(target, **second, **UNDRAFTED))
+
+
 def test_the_draft_runs_as_its_int8_copy(used_pair, monkeypatch):
     target, draft = used_pair
     logits, draw = [], Sampler.draw

@@ -38,6 +38,7 @@ class Drafter(Protocol):
     taps: tuple[int, ...] = ()  # the target's hidden states that it reads, as indices into `hidden_states`
     tap_arguments: Mapping[str, Any] = {}  # what else the target's `forward` needs for those
     is_free: bool = False  # it takes no time, so it is asked every round, and may then be passed over
+    is_standby: bool = False  # a free one that is asked only while no costly one can draft
 
     def propose(self, draft: Draft) -> None:
         """Fill the empty `draft`: a column at a time while `draft.wants_more()`, or `draft.planned` columns at once."""

@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Sequence
+from typing import Any
 
 import transformers as tf
 
@@ -11,9 +12,9 @@ from ..kernels.faults import loading
 from ..memory import memory_of
 from ..runners import caches, compat
 from ..runners.base import Prepared
-from ..runners.cpu.projections import Projection, projections_of, share_of_step
 from ..runners.cuda import capture, four_bits
 from ..runners.devices import free_bytes
+from ..runners.projections import Projection, projections_of, share_of_step
 from ..runners.ranks import Ranks
 
 NAME = "the 4-bit copy"
@@ -22,6 +23,10 @@ _LEAST_SHARE = 0.5  # of a step's weights; with less, a draft step would cost ne
 
 def is_on_card(model: tf.PreTrainedModel) -> bool:
     return capture.is_for(compat.input_device(model).type)
+
+
+def is_made(model: Any) -> bool:
+    return 4 in memory_of(model).copies
 
 
 def layers_of(model: tf.PreTrainedModel) -> list[Projection]:
@@ -63,36 +68,22 @@ def _in_kernels(model: tf.PreTrainedModel) -> str | None:
     return None if model.dtype in NUMBERS else f"{NAME} has no kernel for {model.dtype} on this CPU"
 
 
-def in_placement(model: tf.PreTrainedModel, layers: list[Projection]) -> str | None:
-    """For a model that `in_model` allows."""
+def in_target(model: tf.PreTrainedModel) -> str | None:
+    layers, on_card = layers_of(model), is_on_card(model)
+    if reason := in_model(model, layers, on_card=on_card):
+        return reason
     device, *others = {compat.compute_device(layer.module) for layer in layers}
-    memory, on_card = memory_of(model), is_on_card(model)
     if others or not (on_card or device.type == "cpu"):
         return f"{NAME} runs only on a CPU or on one CUDA GPU, and the target computes on {device}"
     if on_card and not any(compat.has_offloaded_weights(layer.module) for layer in layers):
         return f"{NAME} pays on a GPU only for a target that is offloaded from it; use a smaller model or a head"
-    is_made = memory.card_copy if on_card else 4 in memory.copies
-    if not is_made and (size := size_of(layers, on_card=on_card)) > free_bytes(device):
+    if not is_made(model) and (size := size_of(layers, on_card=on_card)) > free_bytes(device):
         return f"{NAME} needs {size / 1e6:,.0f} MB, which is more than the memory that is free"
-    return memory.no_room
+    return (reason := memory_of(model).no_room) and f"{NAME} {reason}"
 
 
-def refuse(model: tf.PreTrainedModel, reason: str) -> None:
-    """For good, as a memory plan has no room for it."""
-    memory_of(model).no_room = f"{NAME} {reason}"
-
-
-def why_not(call: Prepared, config: SpeculativeConfig) -> str | None:
-    return in_call(call, config, on_card=is_on_card(call.model)) or in_target(call.model)
-
-
-def in_target(model: tf.PreTrainedModel) -> str | None:
-    layers = layers_of(model)
-    return in_model(model, layers, on_card=is_on_card(model)) or in_placement(model, layers)
-
-
-def in_call(call: Prepared, config: SpeculativeConfig, *, on_card: bool) -> str | None:
-    if not config.fast_kernels and not on_card:
+def in_call(call: Prepared, config: SpeculativeConfig) -> str | None:
+    if not config.fast_kernels and not is_on_card(call.model):
         return f"{NAME} needs the CPU kernels, and fast_kernels is False"
     if not call.kwargs.get("use_cache", True):
         return f"{NAME} drafts on the target's KV cache, and use_cache is False"

@@ -131,7 +131,7 @@ class DraftModel:
         reasons |= dict.fromkeys(("cpu", "modules"), "its steps are compiled") if options.static else {}
         inputs = call.kwargs, np.ones((1, 1), bool)
         runner, passed_over = choose(call, SelfCheck(call), lambda: inputs, lambda: store, ruled_out=reasons)
-        return runner and Reader(runner, options.prefixes), passed_over
+        return None if runner is None else Reader(runner, options.prefixes), passed_over
 
     def _run_on_stock(self, excerpt: Excerpt) -> Scored:
         texts = excerpt.texts

@@ -20,6 +20,7 @@ class Guarded(Drafter):
         self.name = drafter.name
         self.taps = drafter.taps
         self.is_free = drafter.is_free
+        self.is_standby = drafter.is_standby
         self.has_failed = False
         self._drafter = drafter
         self._fall_back = fall_back

@@ -103,7 +103,8 @@ class Siblings:
 class LookupDrafter(CopyingDrafter):
     name = "prompt lookup"
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_standby: bool = False) -> None:
+        self.is_standby = is_standby
         self._matchers: dict[Text, tuple[Matcher, Siblings]] = {}
         self._siblings: MutableMapping[bytes, Siblings] = weakref.WeakValueDictionary()  # by the prompt
 

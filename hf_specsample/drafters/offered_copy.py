@@ -14,11 +14,12 @@ from ..runners import compat
 from ..runners.base import Prepared
 from ..runners.caches import bytes_for
 from ..runners.devices import free_bytes
+from ..runners.projections import Projection
 from ..runners.reader import Reader
 from ..runners.texts import Text
 from . import copy_obstacles, own_copy
 from .base import Draw, Outlay
-from .copy_obstacles import NAME
+from .copy_obstacles import NAME, is_made
 from .draft_model import SMALLEST
 
 _PASSES_TO_MAKE = {False: 50, True: 15}  # by whether the target is offloaded, which makes its passes slow
@@ -33,24 +34,21 @@ class OfferedCopy(own_copy.SelfDrafter):
         self, call: Prepared, target: Callable[[], Reader], draw: Draw, config: SpeculativeConfig, height: int
     ) -> None:
         """It comes before the prompt is read, so that a long one can have the memory of an earlier call's copy."""
-        super().__init__(call.model, target, draw)
-        self._call, self._config, self._height = call, config, height
+        super().__init__(call, target, draw, config)
+        self._height = height
         self._memory, self._device = memory_of(call.model), compat.input_device(call.model)
         self._is_ready = False
         self._was_freed = self._frees_for(_PROMPT_CACHES * height * compat.mask_length(*call))
 
     def is_ready(self, repays: Callable[[Outlay], bool]) -> bool:
-        self.has_failed = True  # unless it gets to the end
         if self._was_freed or self._frees_for(0):
             raise Unfit(_TIGHT)
-        if self._plain_obstacle:
-            raise Unfit(self._plain_obstacle)
+        super().is_ready(repays)
         if not self._is_ready and self._is_worth_making(repays):
             if reason := self._stale_share and _why_not_made(self._model):
                 raise Unfit(reason)
             self._rounded = own_copy.made_copy(self._model)  # now, so that no step's time includes it
             self._is_ready, self._memory.written_without_copy = True, 0.0
-        self.has_failed = False
         return self._is_ready
 
     def checks_guesses(self) -> bool:
@@ -67,22 +65,26 @@ class OfferedCopy(own_copy.SelfDrafter):
         return repays(Outlay(passes, _SECONDS_TO_LOAD, self._memory.written_without_copy))
 
     @lazy
-    def _plain_obstacle(self) -> str | None:
+    def _obstacle(self) -> str | None:
         """One that is quick to see. To look for the others walks the whole model, which a short call would feel."""
         if (self._is_on_card or self._device.type != "cpu") and not self._is_offloaded:
             return f"{NAME} pays on a GPU only for a target that is offloaded from it"
-        return copy_obstacles.in_call(self._call, self._config, on_card=self._is_on_card)
+        return copy_obstacles.in_call(self._call, self._config)
 
     @lazy
     def _stale_share(self) -> float:
         """Of its matrices. What was written with other weights says nothing for a copy of these, as in training."""
         memory = self._memory
         if (copy := memory.copies.get(4)) is None:
-            return float(not memory.card_copy)
-        marks = [projection.mark() for projection in copy_obstacles.layers_of(self._model)]
-        if marks != memory.latest_marks:
-            memory.latest_marks, memory.written_without_copy = marks, 0.0
-        return 1 - sum(old == new for old, new in zip(copy.marks, marks, strict=False)) / max(len(marks), 1)
+            return 1.0
+        stale = copy.stale(self._layers)
+        if stale != memory.stale_marks:
+            memory.stale_marks, memory.written_without_copy = stale, 0.0
+        return len(stale) / max(len(self._layers), 1)
+
+    @lazy
+    def _layers(self) -> list[Projection]:
+        return copy_obstacles.layers_of(self._model)
 
     @lazy
     def _is_offloaded(self) -> bool:
@@ -90,12 +92,12 @@ class OfferedCopy(own_copy.SelfDrafter):
 
     @lazy
     def _reserve(self) -> int:
-        return sum(matrix.weight.nbytes for matrix in self._memory.copies[4].matrices) // 4
+        return self._memory.copies[4].weights // 8  # a quarter of its bytes
 
     def _frees_for(self, tokens: int) -> bool:
-        """Free the copy unless there is room for the cache of so many `tokens`, and a quarter of its size besides."""
+        """Free the copy unless there is room for the cache of so many `tokens`, and some besides."""
         memory = self._memory
-        if memory.has_room_for_copy or 4 not in memory.copies:
+        if memory.has_room_for_copy or not is_made(self._model):
             return False
         needed = bytes_for(self._model, tokens) if tokens else 0
         if free_bytes(self._device) >= needed + self._reserve:
@@ -110,10 +112,6 @@ def make_now(model: Any) -> None:
     """If it can be offered at all, and the target is large enough to be held back by memory."""
     if sum(weight.numel() for weight in model.parameters()) >= SMALLEST and not _why_not_made(model):
         own_copy.made_copy(model)
-
-
-def is_made(model: Any) -> bool:
-    return 4 in memory_of(model).copies or bool(memory_of(model).card_copy)
 
 
 def spare_bytes(device: torch.device) -> int:

@@ -1,4 +1,4 @@
-"""The target as its own draft: a 4-bit copy of its matrices drafts on its KV store. Where it cannot, lookup does."""
+"""The target as its own draft: a 4-bit copy of its matrices drafts on its KV store."""
 
 import contextlib
 from collections.abc import Callable
@@ -6,44 +6,19 @@ from typing import Any
 
 import torch
 
-from ..config import SpeculativeConfig, uses_lookup
+from ..config import SpeculativeConfig
 from ..kernels.faults import loading
 from ..lazy import lazy
 from ..notices import Unfit
 from ..runners.base import Prepared, Runner
 from ..runners.choice import on_cpu, on_modules
-from ..runners.cpu.obstacles import in_family
-from ..runners.cpu.swap import is_inference
 from ..runners.cuda import four_bits
 from ..runners.reader import Reader
 from ..runners.stock import StockRunner
 from ..runners.texts import Excerpt
 from . import copy_obstacles
-from .base import Drafter, Draw
+from .base import Drafter, Draw, Outlay
 from .draft import Draft
-from .lookup import LookupDrafter
-
-
-def self_drafters(
-    call: Prepared,
-    target: Callable[[], Reader],
-    draw: Draw,
-    config: SpeculativeConfig,
-    fall_back: Callable[[str], None],
-) -> list[Drafter]:
-    """It does not include the lookup that `config` asks for in any case."""
-    if reason := copy_obstacles.why_not(call, config):
-        fall_back(reason)
-        return [LookupDrafter()] if _needs_lookup(config) else []
-    return with_understudy(SelfDrafter(call.model, target, draw), config)
-
-
-def with_understudy(drafter: "SelfDrafter", config: SpeculativeConfig) -> list[Drafter]:
-    return [drafter, _Understudy(drafter)] if _needs_lookup(config) else [drafter]
-
-
-def _needs_lookup(config: SpeculativeConfig) -> bool:
-    return config.lookup is None and not uses_lookup(config)
 
 
 class SelfDrafter(Drafter):
@@ -51,27 +26,30 @@ class SelfDrafter(Drafter):
 
     name = copy_obstacles.NAME
 
-    def __init__(self, model: Any, target: Callable[[], Reader], draw: Draw) -> None:
+    def __init__(self, call: Prepared, target: Callable[[], Reader], draw: Draw, config: SpeculativeConfig) -> None:
         """`target` gives the target's reader."""
-        self.has_failed = False
-        self._model = model
-        self._is_on_card = copy_obstacles.is_on_card(model)
+        self._call, self._model, self._config = call, call.model, config
+        self._is_on_card = copy_obstacles.is_on_card(call.model)
         self._target = target
         self._draw = draw
         self._on_store: Runner | None = None
 
+    def is_ready(self, repays: Callable[[Outlay], bool]) -> bool:
+        if self._obstacle:
+            raise Unfit(self._obstacle)
+        return True
+
     def propose(self, draft: Draft) -> None:
-        self.has_failed = True  # unless it gets to the end
-        target = self._target()
+        target, is_clean = self._target(), False
         reader = target.twin(self._runner(target.runner, draft.room))
         try:
             with self._rounded.with_tables():
                 while not draft.has_ended() and draft.wants_more():
                     self._step(reader, draft)
-            self.has_failed = False
+            is_clean = not draft.broken
         finally:
             reader.keep({text: target.read[text] for text in draft.texts})
-            if draft.broken or self.has_failed:
+            if not is_clean:
                 reader.runner.store.scrub()
 
     def _step(self, reader: Reader, draft: Draft) -> None:
@@ -94,11 +72,15 @@ class SelfDrafter(Drafter):
             if reason := copy_obstacles.in_cache(target.store.cache):  # it may get its layers only from the prompt
                 raise TypeError(reason)
             return target.twin(view, room)
-        if self._on_store is None and not self._is_on_card and is_inference() and not in_family(view):
+        if self._on_store is None and not self._is_on_card:
             with contextlib.suppress(Unfit):
                 self._on_store = on_cpu(view, target.store)
         self._on_store = self._on_store or on_modules(view, target.store)
         return self._on_store
+
+    @lazy
+    def _obstacle(self) -> str | None:
+        return copy_obstacles.in_call(self._call, self._config) or copy_obstacles.in_target(self._model)
 
     @lazy
     def _rounded(self) -> Any:
@@ -113,15 +95,3 @@ def made_copy(model: Any) -> Any:
         from ..runners.cpu.rounding import rounded_model
 
     return rounded_model(model, bits=4)
-
-
-class _Understudy(LookupDrafter):
-    """At a fixed length, lookup drafts only once the copy has failed."""
-
-    def __init__(self, drafter: SelfDrafter) -> None:
-        super().__init__()
-        self._drafter = drafter
-
-    def propose(self, draft: Draft) -> None:
-        if self._drafter.has_failed:
-            super().propose(draft)

@@ -19,10 +19,10 @@ from ..drafters.lookup import LookupDrafter
 from ..drafters.model import ModelDrafter
 from ..drafters.offered_copy import OfferedCopy, make_now
 from ..drafters.other_tokenizer import OtherTokenizerDrafter
-from ..drafters.own_copy import self_drafters, with_understudy
+from ..drafters.own_copy import SelfDrafter
 from ..drafters.prediction import PredictionDrafter
 from ..memory import lock, memory_of
-from ..notices import survived
+from ..notices import Unfit, survived
 from ..runners import caches, compat
 from ..runners.base import Prepared, Taps
 from ..runners.cuda import capture
@@ -108,27 +108,29 @@ class Drafting:
 def make_drafters(
     request: Request, call: Prepared, height: int, target: Callable[[], Reader], recent: int = 0
 ) -> list[Drafter]:
-    makers: list[Callable[[], list[Drafter]]] = []
+    config = request.config
+    makers: list[Callable[[], Drafter]] = []
     if request.draft is not None or request.early_exit is not None:
         makers.append(lambda: _model_drafter(request, call, height, target, recent))
-    elif request.config.draft == "self":
-        makers.append(lambda: self_drafters(call, target, draw, request.config, request.fall_back))
+    elif config.draft == "self":
+        makers.append(lambda: SelfDrafter(call, target, draw, config))
     if _offers_copy(request):
-        makers.append(lambda: _offered_copy(request, call, height, target))
+        makers.append(lambda: OfferedCopy(call, target, draw, config, height))
     if request.predicted is not None:
-        makers.append(lambda: [PredictionDrafter()])
-    if uses_lookup(request.config):
-        makers.append(lambda: [LookupDrafter()])
+        makers.append(PredictionDrafter)
+    if uses_lookup(config):
+        makers.append(LookupDrafter)
+    elif config.lookup is None and (config.draft == "self" or _offers_copy(request)):
+        makers.append(lambda: LookupDrafter(is_standby=True))
     if not makers:
         request.fall_back("there is no draft, and lookup is off; pass assistant_model, or set lookup=True")
-    drafters: list[Drafter] = []
+    drafters = []
     for make in makers:
         try:
-            drafters += make()
+            drafters.append(make())
         except Exception as error:  # a draft must never be the reason that a call fails
-            is_asked = request.config.draft != "auto"
-            tell = request.fall_back if is_asked else functools.partial(request.leave_out, "the draft")
-            tell(survived("setting up the draft", error))
+            tell = request.fall_back if config.draft != "auto" else functools.partial(request.leave_out, "the draft")
+            tell(str(error) if isinstance(error, Unfit) else survived("setting up the draft", error))
     return drafters
 
 
@@ -148,10 +150,6 @@ def _offers_copy(request: Request) -> bool:
     return request.config.draft == "auto" and request.draft is None
 
 
-def _offered_copy(request: Request, call: Prepared, height: int, target: Callable[[], Reader]) -> list[Drafter]:
-    return with_understudy(OfferedCopy(call, target, draw, request.config, height), request.config)
-
-
 def _on_failure(request: Request, drafter: Drafter) -> Callable[[str], None]:
     """Nobody is warned about a drafter that they did not ask for."""
     is_offered = isinstance(drafter, OfferedCopy) or (request.config.draft == "auto" and not drafter.is_free)
@@ -162,13 +160,10 @@ def longest_draft(request: Request) -> int:
     return LONGEST if request.config.draft_length == "auto" else request.config.draft_length
 
 
-def _model_drafter(
-    request: Request, call: Prepared, height: int, target: Callable[[], Reader], recent: int
-) -> list[Drafter]:
+def _model_drafter(request: Request, call: Prepared, height: int, target: Callable[[], Reader], recent: int) -> Drafter:
     owner = call.model if request.draft is None else compat.base_model(request.draft)
     if Ranks(owner).sharded:
-        request.fall_back("the draft is sharded over ranks; give each rank a whole one")
-        return []
+        raise Unfit("the draft is sharded over ranks; give each rank a whole one")
     if request.draft is not None:
         memory_of(compat.base_model(request.target)).drafted_by.add(owner)
     kernels, kind = request.config.fast_kernels, drafter_of(owner)
@@ -182,7 +177,7 @@ def _model_drafter(
     else:
         prefixes = new_prefixes(owner, most_entries=recent) if recent else None
     if kind is not None:
-        return [kind(owner, call, draw, HeadOptions(height, kernels, prefixes, on_eager, target))]
+        return kind(owner, call, draw, HeadOptions(height, kernels, prefixes, on_eager, target))
     draft = _draft_model(request, call.model)
     options = DraftOptions(longest_draft(request) + 1, height, kernels, may_round=request.draft is not None)
 
@@ -190,12 +185,12 @@ def _model_drafter(
         return _size(draft) / _size(call.model)
 
     if request.tokenizers:
-        return [OtherTokenizerDrafter(draft, request.tokenizers, options, relative_size)]
+        return OtherTokenizerDrafter(draft, request.tokenizers, options, relative_size)
     inputs = functools.partial(draft_inputs, request, draft, call, height)
     options = options._replace(inputs=inputs, prefixes=prefixes, conversation=conversation, static=_static(call))
     advises = request.draft is not None and options.static is None
     model = DraftModel(draft, options)
-    return [ModelDrafter(model, draw, relative_size=relative_size, on_eager=on_eager if advises else lambda _: None)]
+    return ModelDrafter(model, draw, relative_size=relative_size, on_eager=on_eager if advises else lambda _: None)
 
 
 def _static(call: Prepared) -> dict[str, Any] | None:

@@ -28,7 +28,8 @@ def take_request(call: Call, attached: Options) -> Request:
     options = take_options(call, attached)
     draft = options.pop("draft", None)
     predicted = predictions_in(call.take("predicted_ids"), _vocabulary_size(call.base))
-    request = Request(call.base, SpeculativeConfig(**options), predicted=predicted)
+    streamer = call.kwargs.get("streamer")
+    request = Request(call.base, SpeculativeConfig(**options), predicted=predicted, streamer=streamer)
     if isinstance(draft, str) and not is_argument and draft not in (*OWN_DRAFTS, attached.get("draft")):
         # A generation config may have been downloaded, and its author must not choose what else is.
         advice = "to load it, pass that name to enable"

@@ -70,7 +70,6 @@ def _route(call: Call, stock: Callable[..., Any], streamer: "_Stream | None", at
     request = take_request(call, attached)
     if reason := routing.why_without_draft(call):
         return request, _run_stock(call, stock, request, reason)
-    request.streamer = streamer
     take_stop_strings(call)
     # Our kernels would only use up the compile budget of a model that `generate` is about to compile.
     wants_kernels = request.config.fast_kernels and not compat.compiles_on_cpu(call.setting("compile_config"))

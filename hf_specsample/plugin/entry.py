@@ -50,7 +50,6 @@ def disable(model: Model) -> Model:
         own.graphs, own.prefixes = {}, {}
     memory.drafts.clear()
     memory.copies.pop(4, None)
-    memory.card_copy.clear()
     memory.written_without_copy = 0.0
     for part in _parts(model):
         if isinstance(enabled := vars(part).get("generate"), _Enabled):

@@ -20,7 +20,6 @@ from .dispatch import inside_generate
 _MOST_ROWS = {True: 16, False: 128}  # on a CPU, whose passes are bound by arithmetic from there on, and elsewhere
 _SHARE_OF_FREE = 0.5
 _SPARE_TOKENS = 512  # of a row in a store
-_STATES = 3  # a recurrent layer's state and the rings of its latest updates take about as much as so many
 _SCORES = 64  # arrays of the vocabulary's size that a row may need at once
 
 
@@ -80,15 +79,6 @@ def rows_that_fit(request: Request, length: int) -> int:
     models = [compat.base_model(model) for model in (request.target, request.draft) if model is not None]
     device = compat.input_device(models[0])
     slots = length + length // 8 + _SPARE_TOKENS
-    row = sum(caches.bytes_for(model, slots) + _STATES * _bytes_of_states(model) for model in models)
+    row = sum(caches.bytes_for(model, slots) for model in models)
     row += 4 * _SCORES * compat.embedding_rows(models[0])
     return min(max(int(_SHARE_OF_FREE * free_bytes(device) / row), 1), _MOST_ROWS[device.type == "cpu"])
-
-
-def _bytes_of_states(model: Any) -> int:
-    """Of one row, in float32. Only a gated delta-net's are in the store."""
-    config = model.config.get_text_config(decoder=True)
-    if config.model_type not in compat.DELTA_NET_TYPES:
-        return 0
-    state = config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
-    return 4 * state * config.layer_types.count("linear_attention")

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 import transformers as tf
 from torch import Tensor
 
@@ -16,6 +17,7 @@ Undo = Callable[[], None]
 
 _MOST_STATES = 32  # each is a copy of a layer's recurrent state
 _MOST_SAVED = 2  # a draft's first pass of a round holds no guess, and is kept
+_STATES_HELD = 3  # in a store, a recurrent state and the rings of its latest updates take as much as so many
 _ONLY_APPENDED_TO = ("keys", "values", "compressed_states")  # and too large to copy
 
 
@@ -207,10 +209,15 @@ def _is_unused(layer: Any) -> bool:
 
 
 def bytes_for(model: Any, tokens: int) -> int:
-    """Of the keys and values of so many `tokens`, as if no layer slid. A recurrent layer's state does not grow."""
-    size = 0
-    for layer in compat.layer_configs(model.config.get_text_config(decoder=True)):
-        heads = getattr(layer, "num_attention_heads", None) or 0
-        head_size = getattr(layer, "head_dim", None) or getattr(layer, "hidden_size", 0) // max(heads, 1)
-        size += (getattr(layer, "num_key_value_heads", None) or heads) * head_size
-    return 2 * size * tokens * model.dtype.itemsize
+    """Of a row of so many `tokens`, as if no layer slid."""
+    config, size = model.config.get_text_config(decoder=True), 0
+    for index, layer in enumerate(compat.layer_configs(config)):
+        if config.model_type in compat.DELTA_NET_TYPES and config.layer_types[index] == "linear_attention":
+            state = config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
+            size += _STATES_HELD * state * torch.float32.itemsize
+        else:
+            heads = getattr(layer, "num_attention_heads", None) or 0
+            head_size = getattr(layer, "head_dim", None) or getattr(layer, "hidden_size", 0) // max(heads, 1)
+            kv_heads = getattr(layer, "num_key_value_heads", None) or heads
+            size += 2 * kv_heads * head_size * tokens * model.dtype.itemsize
+    return size

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from . import compat
-from .cpu.projections import Projection
+from .projections import Projection
 from .views import without_hooks
 
 Product = Callable[..., Tensor]

@@ -142,7 +142,7 @@ def test_recurrent_states_count_against_the_free_memory(monkeypatch):
         target = samples.llama("qwen3_5", linear_key_head_dim=size, linear_value_head_dim=size)
         return jobs.rows_that_fit(types.SimpleNamespace(target=target, draft=None), 16)
 
-    assert (rows(32), rows(256)) == (8, 3)  # a row's keys and values count as 2.2 MB, and the larger state as 3.1 MB
+    assert (rows(32), rows(256)) == (16, 4)  # a row's keys and values take 1.1 MB, and the larger state 3.1 MB
 
 
 @pytest.mark.parametrize("bad", [[5] * 512, [], [5, toys.VOCAB], [-1]], ids=["long", "empty", "unknown", "negative"])

@@ -6,9 +6,19 @@ import transformers as tf
 
 import hf_specsample
 from hf_specsample.memory import memory_of
+from hf_specsample.runners import caches
 
 from .. import families, toys
+from ..kernels import samples
 from ..oracle import CACHE, GREEDY, REWINDS_EVERY_CACHE, SAMPLED, assert_same, both_modes, passes, plain, speculative
+
+
+@pytest.mark.skipif("qwen3_5" not in samples.VARIANTS, reason="its recurrent layers stay on the stock runner")
+def test_a_recurrent_layer_is_counted_with_no_keys():
+    target = samples.llama("qwen3_5")
+    layers = target(toys.prompts(9)["input_ids"])[CACHE].layers
+    held = sum(layer.keys.nbytes + layer.values.nbytes for layer in layers if hasattr(layer, "keys"))
+    assert caches.bytes_for(target, 9) - caches.bytes_for(target, 0) == held
 
 
 def fallback_of(kind):

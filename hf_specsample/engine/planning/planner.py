@@ -71,7 +71,8 @@ class Planner:
         self._open(draft)
         repays = functools.partial(self._repays_outlay, draft)
         costly = [drafter for drafter in working if not drafter.is_free and drafter.is_ready(repays)]
-        offers = {drafter: draft.fork() for drafter in working if drafter.is_free}
+        free = [drafter for drafter in working if drafter.is_free and not (costly and drafter.is_standby)]
+        offers = {drafter: draft.fork() for drafter in free}
         for drafter, offer in offers.items():
             drafter.propose(offer)
         self._clock.lap()

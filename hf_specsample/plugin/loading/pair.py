@@ -13,7 +13,7 @@ from ...drafters.heads import mtp_weights
 from ...location import HUB_OPTIONS, Location, Name
 from ...memory import memory_of
 from ...runners import compat
-from ...runners.cpu.projections import projections_of
+from ...runners.projections import projections_of
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.drafts import SavedDraft, TokenizerMismatch
 from ..checkpoints.named import named_draft
@@ -124,9 +124,7 @@ def load_models(
     base = compat.base_model(model)
     memory_of(base).checkpoint = target
     notices.log.info("target %s: %s", target.name, _describe(base))
-    if no_copy:
-        obstacles.refuse(base, no_copy)
-    memory_of(base).has_room_for_copy = has_room
+    memory_of(base).no_room, memory_of(base).has_room_for_copy = no_copy, has_room
     if max_memory is not None and "mtp" not in drafts and mtp_weights.declared_layers(base.config):
         memory_of(base).no_mtp = 'max_memory keeps room for its prediction layers only with the draft "mtp"'
     loaded = [_load_draft(draft, base, device, dtype) for draft, device in zip(drafts, devices, strict=True)]

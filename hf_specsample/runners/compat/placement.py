@@ -75,7 +75,7 @@ def compute_device(module: Any) -> torch.device:
 
 def execution_device(module: torch.nn.Module) -> Any:
     """Where accelerate runs `module`; None if it has no say."""
-    return getattr(getattr(module, "_hf_hook", None), "execution_device", None)
+    return getattr(vars(module).get("_hf_hook"), "execution_device", None)
 
 
 def clear_cublas_workspaces() -> None:

@@ -10,7 +10,7 @@ from ...kernels.linear import Matrix
 from ...kernels.workers import steps
 from ...notices import Unfit
 from .. import compat
-from .projections import plain_layer
+from ..projections import plain_layer
 from .rounded import RoundedExperts, RoundedLayer
 
 PER_LAYER = "inputs for each layer"  # Gemma 4's, among the tensors that a pass is given

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from ...kernels import int4
 from ...kernels.linear import PACKED, Matrix, product
 from .. import compat
+from ..projections import Projection
 from ..replaced import Replaced, bias_of
-from .projections import Projection
 from .swap import is_long_prompt
 
 _EXACT_LOGITS = 32  # the likeliest tokens of a row decide the guess, so they come from the layer's own weight

@@ -1,11 +1,8 @@
-"""Making a rounded copy of a model's matrices, and keeping it up to date. It costs acceptance, never exactness."""
+"""Rounding a model's matrices for the CPU kernels."""
 
 import functools
-import os
-import threading
-import time
 from collections.abc import Hashable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 import transformers as tf
@@ -13,42 +10,23 @@ from torch import Tensor, nn
 
 from ... import notices
 from ...kernels import int4, int8
-from ...kernels.linear import Matrix
-from ...memory import memory_of
 from .. import compat
+from ..copies import Copy, up_to_date
+from ..projections import Projection, projections_of
 from .progress import progress_bar
-from .projections import Projection, projections_of
 from .rounded import RoundedModel
 
+_CPU = torch.device("cpu")
 _TOKENS = 48  # of the made-up text
 _COMMONEST, _RAREST = 1 / 256, 0.9  # its ids, as shares of the vocabulary; special tokens are first or last
 
 
-class Copy(NamedTuple):
-    shapes: list[int4.Shape]
-    matrices: list[Matrix]
-    marks: list[Hashable]  # of the weight that each matrix was rounded from; None until it has been
-
-
 def rounded_model(model: nn.Module, bits: Literal[4, 8]) -> RoundedModel:
     """The first call rounds all matrices, and later ones those whose weights have changed."""
-    memory, projections = memory_of(model), projections_of(model)
-    shapes = [projection.shape for projection in projections]
-    # A lock of its own, as this is slow; and one for each process, as a forked child's would be held for ever.
-    with memory.rounding.setdefault(os.getpid(), threading.Lock()), torch.inference_mode(False), torch.no_grad():
-        if bits not in memory.copies or memory.copies[bits].shapes != shapes:
-            memory.copies.pop(bits, None)  # so that the old one is freed first
-            memory.copies[bits] = Copy(
-                shapes, (int4 if bits == 4 else int8).empty_matrices(shapes), [None] * len(shapes)
-            )
-        copy, began = memory.copies[bits], time.perf_counter()
-        marks = [projection.mark() for projection in projections]
-        if stale := [index for index, mark in enumerate(marks) if mark != copy.marks[index]]:
-            (_to_four_bits if bits == 4 else _to_eight_bits)(
-                model, projections, copy, {index: marks[index] for index in stale}
-            )
-            notices.log.info("rounded %d matrices to %d bits in %.1f s", len(stale), bits, time.perf_counter() - began)
-    return RoundedModel(model, projections, copy.matrices)
+    projections = projections_of(model)
+    empty, fill = (int4.empty_matrices, _to_four_bits) if bits == 4 else (int8.empty_matrices, _to_eight_bits)
+    matrices = up_to_date(model, bits, _CPU, projections, empty, functools.partial(fill, model, projections))
+    return RoundedModel(model, projections, matrices)
 
 
 def _to_eight_bits(model: Any, projections: list[Projection], copy: Copy, waiting: dict[int, Hashable]) -> None:

@@ -1,15 +1,14 @@
 """A 4-bit copy on the card, of a model that is offloaded from it. bitsandbytes rounds and multiplies."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from ...memory import memory_of
 from .. import compat
-from ..cpu.projections import Projection, projections_of
+from ..copies import Copy, up_to_date
+from ..projections import Projection, projections_of
 from ..replaced import Replaced, bias_of
 
 _BYTES_A_WEIGHT = 0.5 + 4 / 64  # each 64 have a scale
@@ -23,16 +22,18 @@ def rounded_model(model: nn.Module) -> Replaced:
     """The first call rounds all matrices, and later ones those whose weights have changed."""
     import bitsandbytes as bnb
 
-    def product(packed: Tensor, state: Any, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    def product(matrix: tuple[Tensor, Any], bias: Tensor | None, inputs: Tensor) -> Tensor:
+        packed, state = matrix
         return bnb.matmul_4bit(inputs, packed.t(), state, bias=bias)
 
-    copy, projections, products = memory_of(model).card_copy, projections_of(model, on_card=True), []
-    for projection in projections:
-        device = compat.compute_device(projection.module)
-        if copy.get(projection.path, [None])[0] != (mark := (projection.mark(), device)):
-            with torch.inference_mode(False):
-                weight = projection.weight().to(device, projection.module.weight.dtype).contiguous()
-                copy[projection.path] = mark, *bnb.functional.quantize_4bit(weight, blocksize=64, quant_type="nf4")
-        _, packed, state = copy[projection.path]
-        products.append(functools.partial(product, packed, state, bias_of(projection.module)))
+    def round_stale(copy: Copy, stale: dict[int, Hashable]) -> None:
+        for index, mark in stale.items():
+            weight = projections[index].weight().to(device, projections[index].module.weight.dtype).contiguous()
+            copy.matrices[index] = bnb.functional.quantize_4bit(weight, blocksize=64, quant_type="nf4")
+            copy.marks[index] = mark
+
+    projections, device = projections_of(model, on_card=True), compat.input_device(model)
+    matrices = up_to_date(model, 4, device, projections, lambda shapes: [None] * len(shapes), round_stale)
+    pairs = zip(matrices, projections, strict=True)
+    products = [functools.partial(product, matrix, bias_of(one.module)) for matrix, one in pairs]
     return Replaced(model, projections, products)

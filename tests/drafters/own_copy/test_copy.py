@@ -18,7 +18,7 @@ from hf_specsample.drafters import copy_obstacles
 from hf_specsample.kernels import int4
 from hf_specsample.plugin.loading.budget import Footprint
 from hf_specsample.runners.cpu import rounding
-from hf_specsample.runners.cpu.projections import projections_of
+from hf_specsample.runners.projections import projections_of
 from hf_specsample.tools.cli.main import main
 
 from ... import families, toys
@@ -176,7 +176,7 @@ def test_without_numba(monkeypatch):
 
 def test_a_target_on_another_device():
     target = llama().to("meta")
-    assert "runs only on a CPU" in copy_obstacles.in_placement(target, projections_of(target))
+    assert "runs only on a CPU" in copy_obstacles.in_target(target)
 
 
 def test_too_little_free_memory(monkeypatch):

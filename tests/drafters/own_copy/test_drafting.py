@@ -11,6 +11,7 @@ import transformers as tf
 import hf_specsample
 from hf_specsample.drafters import own_copy
 from hf_specsample.engine import drafting
+from hf_specsample.notices import Unfit
 from hf_specsample.runners.cpu.rounded import RoundedModel
 from hf_specsample.runners.cpu.rounding import rounded_model
 from hf_specsample.sampling.distance import distance
@@ -40,7 +41,7 @@ def test_the_fused_step_agrees_with_the_modules(variant, module_rounds):
     target, prompts = samples.llama(variant), toys.prompts(9, 3)
     fused = drafted_logits(target, **prompts)
     assert not module_rounds
-    with mock.patch.object(own_copy, "in_family", return_value="not in this test"):
+    with mock.patch.object(own_copy, "on_cpu", side_effect=Unfit):
         through_modules = drafted_logits(target, **prompts)
     assert module_rounds and distance(fused, through_modules) < 0.02  # inputs near a tie round to other bytes
 

@@ -37,6 +37,7 @@ class Batch:
         return self.reader.run(Excerpt.of(self.texts, [self.length] * len(ids), ids.device), logits, taps, states)
 
 
+@torch.no_grad()
 def cpu_runner(model, rows, back_end=on_cpu):
     """With so many empty rows."""
     store = KVStore([size for _, size in compat.attention_layers(model.config)], rows)

@@ -11,8 +11,8 @@ import hf_specsample
 from hf_specsample.drafters import copy_obstacles
 from hf_specsample.memory import memory_of
 from hf_specsample.plugin.loading.budget import Budget, Footprint
-from hf_specsample.runners.cpu.projections import projections_of
 from hf_specsample.runners.cuda import four_bits
+from hf_specsample.runners.projections import projections_of
 
 from ... import toys
 from ...oracle import COUPLED, SAMPLED, assert_same
@@ -30,9 +30,9 @@ def test_it_is_rounded_once_and_freed_by_disable(tapes):
     target = offloaded()
     with mock.patch.object(bnb.functional, "quantize_4bit", wraps=bnb.functional.quantize_4bit) as rounding:
         assert_same(target, None, **CALL)
-    layers, held = projections_of(target), memory_of(target).card_copy
+    layers, held = projections_of(target), memory_of(target).copies
     assert rounding.call_count == len(layers)
-    assert sum(packed.nbytes + state.absmax.nbytes for _, packed, state in held.values()) == four_bits.size_of(layers)
+    assert sum(packed.nbytes + state.absmax.nbytes for packed, state in held[4].matrices) == four_bits.size_of(layers)
     hf_specsample.disable(target)
     assert not held
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import transformers as tf
 from torch import Tensor, nn
 
-from .. import compat
-from ..changes import mark
+from . import compat
+from .changes import mark
 
 _FEWEST_LINES = 32  # that the kernels take in any product
 
