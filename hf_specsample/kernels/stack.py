@@ -14,6 +14,7 @@ from .tensors import NO_VIEW, is_dense, view
 from .workers import jobs, steps
 from .workers.emitter import LINE
 from .workers.passes import pass_worker, series_worker
+from .workers.team import team_worker
 from .workers.tokens import token_worker
 
 STATES = "states"  # among the tensors that a pass is given
@@ -45,6 +46,7 @@ class Stack:
         sizes = -(-np.array(list(program.buffers.values())) // LINE) * LINE
         self._offsets, self._scratch = sizes.cumsum() - sizes, int(sizes.sum())  # in bytes a token
         self._worker = pass_worker()
+        team_worker()
         self._job = jobs.record(jobs.PASS, token_worker=token_worker().address, series_worker=series_worker().address)
 
     def run(

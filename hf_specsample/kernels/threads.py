@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from .workers import jobs
-from .workers.team import helping_worker
+from .workers.team import team_worker
 
 _PROCESS = os.getpid()
 
@@ -37,20 +37,10 @@ def run(worker: Any, job: np.ndarray) -> None:
 
 
 def run_leading(worker: Any, job: np.ndarray) -> None:
-    """Call `worker` on this thread. It starts the others for each of its steps, through a launcher or a team."""
-    threads = job["threads"] = torch.get_num_threads()
-    team = jobs.record(jobs.TEAM)
-    try:
-        if parallel := _usable_openmp():
-            job["launcher"] = ctypes.c_size_t.from_buffer(parallel).value
-        elif threads > 1:
-            job["team"] = team.ctypes.data
-            helping = helping_worker()
-            for _ in range(threads - 1):
-                _pool(os.getpid()).submit(lambda: helping.ctypes(team.ctypes.data))
-        worker.ctypes(job.ctypes.data)
-    finally:
-        team["is_over"] = True
+    """Call `worker` on one thread. It offers each of its steps to the others."""
+    team = jobs.record(jobs.TEAM, leader=worker.address, whole=job.ctypes.data, give_way=_give_way())
+    jobs.fill(job, threads=torch.get_num_threads(), team=team.ctypes.data)
+    run(team_worker(), team)
     _check(job)
 
 
@@ -75,6 +65,12 @@ def _openmp() -> Any:
             parallel.restype = None
             return parallel
     return None
+
+
+@functools.cache
+def _give_way() -> int:
+    function = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    return ctypes.c_size_t.from_buffer(function).value
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from .compiling import helper
-from .emitter import I8, I32, I64, LINE, Emitter
+from .emitter import I8, I64, LINE, Emitter
 
 INT = types.int64
 TWO, THREE = types.UniTuple(INT, 2), types.UniTuple(INT, 3)
@@ -118,17 +118,8 @@ def take_ticket(emit: Emitter, address: ir.Value) -> ir.Value:
     return emit.builder.atomic_rmw("add", emit.builder.inttoptr(address, I64.as_pointer()), I64(1), "monotonic")
 
 
-@operation(types.void, INT, INT, INT, INT)
-def launch(emit: Emitter, launcher: ir.Value, worker: ir.Value, job: ir.Value, threads: ir.Value) -> None:
-    """Run `worker(job)` on `threads` threads through OpenMP's `launcher`, or on this one if that is 0."""
-    builder = emit.builder
-
-    def call(function: ir.Value, *values: ir.Value) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
-        builder.call(builder.inttoptr(function, kind.as_pointer()), values)
-
-    with builder.if_else(builder.icmp_signed("==", launcher, I64(0))) as (alone, together):
-        with alone:
-            call(worker, job)
-        with together:
-            call(launcher, worker, job, builder.trunc(threads, I32), I32(0))
+@operation(types.void, INT, INT)
+def call(emit: Emitter, worker: ir.Value, job: ir.Value) -> None:
+    """The C function at the address `worker`, on this thread."""
+    kind = ir.FunctionType(ir.VoidType(), [I64])
+    emit.builder.call(emit.builder.inttoptr(worker, kind.as_pointer()), [job])

@@ -82,8 +82,8 @@ INTEGER = _layout("value")
 PLACE = _layout("row position")
 
 # There are `count` `steps`, `tokens` `places`, and an INTEGER in `buffers` for the address of each.
-# `launcher` and the two workers are C functions. Without a launcher, `team` shares the work.
-PASS = _job_layout("launcher team token_worker series_worker steps count caches buffers tokens places is_prompt")
+# The two workers are C functions.
+PASS = _job_layout("team token_worker series_worker steps count caches buffers tokens places is_prompt")
 
 # Of a `whole` pass: `count` steps from the one at `step` for each token, or that one for `count` tokens from `first`.
 PART = _job_layout("whole step first count")
@@ -92,4 +92,5 @@ PART = _job_layout("whole step first count")
 SERIES = _job_layout("worker jobs count")
 
 # `offer` is the number of the job on offer, or 0. `offers` counts them, and `inside` the helpers that are at work.
-TEAM = _layout("offer offers worker job inside is_over")
+# `leader` is the worker for the `whole` pass, and `give_way` a C function that yields the core.
+TEAM = _job_layout("leader whole give_way offer offers worker job is_over", apart=(np.uint8, LINE), inside=np.int64)

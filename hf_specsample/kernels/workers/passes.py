@@ -10,7 +10,7 @@ from .attention import place
 from .compiling import compiled, helper
 from .emitter import ITEM_BYTES
 from .experts import count_tokens, sort_tokens
-from .intrinsics import keep_alive, launch, record_at, take_ticket
+from .intrinsics import call, keep_alive, record_at, take_ticket
 from .jobs import ATTENTION, PART, PASS, PRODUCT, SERIES, STEP
 from .shares import MATRIX_BYTES
 from .steps import STEP_BYTES, at, cache_of, place_of, row_and_slot
@@ -22,7 +22,7 @@ _PRODUCT_BYTES = PRODUCT.itemsize
 
 @functools.cache
 def pass_worker() -> Any:
-    """Run it on one thread."""
+    """For the leader of a team."""
     return compiled(_run_steps)
 
 
@@ -58,10 +58,10 @@ def _run_steps(address: int) -> None:
 @helper
 def _run(whole: Any, worker: int, jobs: Any, threads: int) -> None:
     jobs[0].threads = threads
-    if threads > 1 and whole.team:
+    if threads > 1:
         lead(whole.team, worker, np.int64(jobs.ctypes.data))
     else:
-        launch(whole.launcher if threads > 1 else 0, worker, np.int64(jobs.ctypes.data), threads)
+        call(worker, np.int64(jobs.ctypes.data))
     if not jobs[0].ticket:
         raise MemoryError
 
@@ -112,7 +112,7 @@ def _run_series(address: int) -> None:
     """A thread goes on to the next job without waiting for the others."""
     series = record_at(SERIES, address)
     for index in range(series.count):
-        launch(0, series.worker, series.jobs + index * _PRODUCT_BYTES, 1)
+        call(series.worker, series.jobs + index * _PRODUCT_BYTES)
     take_ticket(address)
 
 
