@@ -142,7 +142,7 @@ class DraftTrainer(tf.Trainer):
     ) -> dict[str, float]:
         """`eval_overlap` and `eval_loss`, per token of the target's answers and over the whole vocabulary."""
         self._start_head()
-        if eval_dataset is None:
+        if eval_dataset is None or eval_dataset is self.eval_dataset:
             held_out = self._held_out
         else:
             held_out = self._answered(self._encoder.encode(data.as_examples(eval_dataset, "eval_dataset")))
@@ -151,6 +151,9 @@ class DraftTrainer(tf.Trainer):
         self.log(metrics)
         self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError("DraftTrainer has no predict: measure the draft with evaluate, and use it in generate")
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         """A head is saved in the speculators layout, as is each of its checkpoints."""

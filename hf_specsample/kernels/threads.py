@@ -69,7 +69,7 @@ def _openmp() -> Any:
 
 @functools.cache
 def _give_way() -> int:
-    function = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    function = ctypes.CDLL(None).sched_yield if os.name == "posix" else ctypes.CDLL("kernel32").SwitchToThread
     return ctypes.c_size_t.from_buffer(function).value
 
 

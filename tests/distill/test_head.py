@@ -68,6 +68,13 @@ def test_reported_overlap_is_that_of_the_drafting_path_with_the_whole_target(tmp
     assert subject.evaluate(HELD_OUT[:3])["eval_overlap"] == pytest.approx(sum(shared) / len(shared), abs=1e-5)
 
 
+def test_the_trainers_own_prompts_can_be_evaluated_and_predict_is_refused(tmp_path):
+    subject = head_trainer(tmp_path, pair()[0], texts(8), held_out=HELD_OUT[:3])
+    assert subject.evaluate(subject.eval_dataset)["eval_overlap"] == subject.evaluate(HELD_OUT[:3])["eval_overlap"]
+    with pytest.raises(TypeError, match="no predict"):
+        subject.predict(HELD_OUT)
+
+
 def test_the_vocabulary_holds_the_likeliest_tokens_and_the_target_is_renormalised_to_it():
     tokens, chances = torch.tensor([[7, 4], [9, 7]]), torch.tensor([[0.5, 0.2, 0.3], [0.6, 0.3, 0.1]])
     samples = [Sample((1,), (7, 9), tokens, chances.log())]

@@ -1,5 +1,6 @@
 """The kernels use all of torch's threads, with or without its OpenMP."""
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -32,6 +33,19 @@ def test_without_openmp_a_team_gives_the_same_bits(monkeypatch):
     for _ in range(5):
         assert torch.equal(logits_of(model, [20, 27, 30]), expected)
     assert teams and all(team["offers"][0] and team["is_over"][0] for team in teams)
+
+
+def test_a_pass_does_not_wait_for_threads_that_never_come(monkeypatch):
+    """As when other programs have their cores."""
+    model = llama("llama", vocab_size=256).bfloat16()
+    expected = logits_of(model, [20, 27, 30])
+
+    def alone(worker, job, *_):
+        ctypes.CFUNCTYPE(None, ctypes.c_int64)(worker)(job)
+
+    monkeypatch.setattr(threads, "_usable_openmp", lambda: alone)
+    torch.set_num_threads(3)
+    assert torch.equal(logits_of(model, [20, 27, 30]), expected)
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs LD_PRELOAD and a C compiler")

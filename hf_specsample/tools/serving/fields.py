@@ -24,13 +24,21 @@ _LISTED = BeforeValidator(lambda value: value if isinstance(value, list) else [v
 Stops = Annotated[list[Annotated[str, Field(max_length=256)]], Field(max_length=64), _LISTED]
 
 
+def without_nulls(given: Any) -> Any:
+    """A null is a field left out, also in a `json_schema`. In the schema itself it is a value."""
+    if not isinstance(given, dict):
+        return given
+    own = {name: value for name, value in given.items() if value is not None}
+    return own | {name: without_nulls(own[name]) for name in own.keys() & {"json_schema"}}
+
+
 class Fields(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="forbid", strict=True)
 
     @pydantic.model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
-        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+        return without_nulls(given)
 
 
 class StreamOptions(Fields):

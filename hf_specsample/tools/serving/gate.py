@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from .errors import ApiError
 
 ANY = "*"
+SILENCE = 60  # seconds, after which a client that has not finished its body gives up its place
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,10 @@ class _Body:
         while max(len(body), self._announced) <= most_bytes:
             if not self._has_more:
                 return bytes(body)
-            body += await self._chunk()
+            try:
+                body += await asyncio.wait_for(self._chunk(), SILENCE)
+            except asyncio.TimeoutError:
+                raise ApiError(None, f"no more of the body came for {SILENCE} s", 408) from None
         raise ApiError(None, f"the body is larger than {most_bytes:,} bytes; see --max-body-size", 413)
 
     async def refuse(self, response: Response, send: Send) -> None:

@@ -74,8 +74,14 @@ def _with_types(schema: dict[str, Any]) -> dict[str, Any]:
     for key in own.keys() & {"anyOf", "oneOf", "allOf"}:
         own[key] = [dict(type=own["type"]) | option for option in own[key]]
     if "enum" in own:
-        own["enum"] = [value for value in own["enum"] if _TYPES.get(type(value), "null") in _types_in(own)]
+        own["enum"] = [value for value in own["enum"] if _is_of(value, own)]
     return own
+
+
+def _is_of(value: Any, schema: dict[str, Any]) -> bool:
+    if isinstance(value, float) and not value.is_integer():
+        return "number" in schema["type"]
+    return _TYPES.get(type(value), "null") in _types_in(schema)
 
 
 def _types_in(schema: dict[str, Any]) -> str:

@@ -13,6 +13,7 @@ from starlette.datastructures import Headers
 from hf_specsample.runners import compat
 from hf_specsample.tools.cli import serve
 from hf_specsample.tools.cli.main import main
+from hf_specsample.tools.serving import gate
 from hf_specsample.tools.serving.errors import ApiError
 from hf_specsample.tools.serving.gate import Access
 
@@ -62,6 +63,13 @@ def test_a_large_body_is_refused_before_it_is_sent(server):
         connection.request("POST", CHAT, headers={"Content-Length": str(10**10)})
         response = connection.getresponse()
         assert response.status == 413 and b"--max-body-size" in response.read()
+
+
+def test_a_body_that_never_comes_gives_up_its_place(server, monkeypatch):
+    monkeypatch.setattr(gate, "SILENCE", 0.01)
+    with contextlib.closing(http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60)) as connection:
+        connection.request("POST", CHAT, headers={"Content-Length": "10"})
+        assert connection.getresponse().status == 408
 
 
 def test_a_large_body_of_no_stated_length_is_refused(server):

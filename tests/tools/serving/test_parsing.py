@@ -211,12 +211,14 @@ def test_a_schema_that_would_not_be_enforced_is_refused(schema):
         (dict(maxItems=1), "[1]", "[1, 2]"),
         (dict(type="string", anyOf=[dict(maxLength=1), dict(const="abc")]), '"abc"', '"ab"'),
         (dict(type=["integer", "null"], enum=[1, None, "a"]), "null", '"a"'),
+        (dict(type="integer", enum=[1, 2.5]), "1", "2.5"),
+        (dict(const=None), "null", "1"),
         ({"$defs": dict(a=dict(pattern="^a$")), "$ref": "#/$defs/a"}, '"a"', '"b"'),
     ],
     ids=str,
 )
 def test_a_bound_holds_wherever_its_type_is_given(schema, good, bad):
-    wanted = dict(type="json_schema", json_schema=dict(name="a", schema=schema))
+    wanted = dict(type="json_schema", json_schema=dict(name="a", description=None, schema=schema))
     assert parsed(f"{good}</s>", response_format=wanted)[1] == good
     assert parsed(f"{bad}</s>", response_format=wanted) == "forbidden"
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from openai.types.chat import ChatCompletionContentPartTextParam, ChatCompletionNamedToolChoiceParam
 from openai.types.shared_params import ResponseFormatJSONObject, ResponseFormatJSONSchema, ResponseFormatText
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from .. import fields
 from ..answers import Choices, Json, new_id
@@ -53,7 +53,9 @@ class ChatRequest(fields.Conversation):
         | Annotated[ChatCompletionNamedToolChoiceParam | AllowedChoice, Field(discriminator="type")]
     ) = "auto"
     response_format: Annotated[
-        ResponseFormatText | ResponseFormatJSONObject | ResponseFormatJSONSchema, Field(discriminator="type")
+        ResponseFormatText | ResponseFormatJSONObject | ResponseFormatJSONSchema,
+        Field(discriminator="type"),
+        BeforeValidator(fields.without_nulls),
     ] = {"type": "text"}
     prediction: Prediction | None = None
     reasoning_effort: str | None = None

@@ -70,6 +70,7 @@ class Text(fields.Fields):
     format: Annotated[
         ResponseFormatText | ResponseFormatJSONObject | ResponseFormatTextJSONSchemaConfigParam,
         Field(discriminator="type"),
+        BeforeValidator(fields.without_nulls),
     ] = {"type": "text"}
     verbosity: Literal["medium"] = "medium"
 
