@@ -62,28 +62,24 @@ class Watch:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._state = self._whole_state()
-        self._remember()
+        self._state = self._remember()
 
     def has_changed(self) -> bool:
-        if self._looks_the_same():
-            return False
-        self._remember()  # a pass may set attributes too
-        return self._whole_state() != self._state
+        return not self._looks_the_same() and self._remember() != self._state  # a pass may set attributes too
 
-    def _whole_state(self) -> tuple[Any, ...]:
-        return fingerprint(self._model), *map(mark, self._model.parameters())
-
-    def _remember(self) -> None:
+    def _remember(self) -> tuple[Any, ...]:
+        """Notes how the model looks, and returns its whole state."""
         states = [vars(module) for module in self._model.modules()]
         holders = [value for state in states for name, value in state.items() if _may_matter(name, value)]
         self._holders = [*states, vars(self._model.config), *holders]
         self._copies = [holder.copy() for holder in self._holders]
-        self._weights = [weight for weight in self._model.parameters() if _is_plain(weight) and not weight.is_meta]
+        weights = [weight for weight in self._model.parameters() if not weight.is_meta]
+        self._weights = list(filter(_is_plain, weights))
         self._samples: dict[Any, list[Tensor]] = {}
         for weight in self._weights:
             self._samples.setdefault((weight.device, weight.dtype), []).append(_sample(weight))
         self._glance = self._weights_at_a_glance()
+        return fingerprint(self._model), self._glance, [mark(weight) for weight in weights if not _is_plain(weight)]
 
     def _looks_the_same(self) -> bool:
         try:
