@@ -8,6 +8,7 @@ import numpy as np
 import transformers as tf
 
 from ..lists import as_list
+from .errors import ApiError
 from .fields import TextRequest
 from .served import Served
 
@@ -46,8 +47,11 @@ class Plan:
         self.bias = {int(token): bias for token, bias in request.logit_bias.items()}
         self.ends = as_list(given.get("eos_token_id", saved.eos_token_id))
         served.require_known(list(self.bias), "logit_bias")
-        for ids in (given.get("eos_token_id", ()), given.get("suppress_tokens", ()), *given.get("bad_words_ids", ())):
+        suppressed, bad_words = given.get("suppress_tokens", ()), given.get("bad_words_ids", ())
+        for ids in (given.get("eos_token_id", ()), suppressed, *bad_words):
             served.require_known(ids, "generation_config")
+        if len({*suppressed, *(ids[0] for ids in bad_words if len(ids) == 1)}) == served.vocab:
+            raise ApiError("generation_config", "it bans every token")
         self.settings = self._sampling(given, saved) | PLAIN
 
     def seeds(self) -> list[int]:

@@ -243,6 +243,8 @@ def image(url):
         ("generation_config", '{"speculative_config": {"draft": "self"}}'),
         ("generation_config", '{"speculative_config": {"draft_length": 1000}}'),
         ("generation_config", '{"suppress_tokens": [96]}'),
+        ("generation_config", json.dumps(dict(suppress_tokens=list(range(96))))),
+        ("generation_config", json.dumps(dict(suppress_tokens=list(range(1, 96)), bad_words_ids=[[0]]))),
         ("generation_config", '{"bad_words_ids": []}'),
         ("temprature", 1),
     ],
