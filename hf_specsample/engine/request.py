@@ -18,12 +18,15 @@ class Request:
     early_exit: int | None = None
     tokenizers: tuple[Any, Any] | None = None  # the target's and the draft's, if they differ
     predicted: list[list[int]] | None = None  # for each prompt
-    streamer: Any = None
     prompt: Any = None  # the main input and the other arguments, as the caller gave them
     arguments: dict[str, Any] = field(default_factory=dict)
     main_input: torch.Tensor | None = None  # as `generate` has prepared it, with a row for each prompt
     stats: SpeculativeStats = field(default_factory=SpeculativeStats)
     _generator: torch.Generator | None = None
+
+    @property
+    def streamer(self) -> Any:
+        return self.arguments.get("streamer")
 
     def generator(self, device: torch.device) -> torch.Generator | None:
         """One for the whole call, which for Whisper decodes many times."""

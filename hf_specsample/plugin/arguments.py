@@ -28,44 +28,47 @@ def take_request(call: Call, attached: Options) -> Request:
     options = take_options(call, attached)
     draft = options.pop("draft", None)
     predicted = predictions_in(call.take("predicted_ids"), _vocabulary_size(call.base))
-    streamer = call.kwargs.get("streamer")
-    request = Request(call.base, SpeculativeConfig(**options), predicted=predicted, streamer=streamer)
+    config, refusals = SpeculativeConfig(**options), []
     if isinstance(draft, str) and not is_argument and draft not in (*OWN_DRAFTS, attached.get("draft")):
         # A generation config may have been downloaded, and its author must not choose what else is.
         advice = "to load it, pass that name to enable"
-        request.fall_back(f"the draft {draft!r} is named only by a generation config; {advice}")
+        refusals.append(f"the draft {draft!r} is named only by a generation config; {advice}")
         draft = attached.get("draft")
 
+    model, layers = None, None
     if isinstance(draft, EarlyExit):
-        _set_early_exit(request, draft.layers)
+        if reason := _why_no_early_exit(call.base, draft.layers):
+            refusals.append(reason)
+            config = config if uses_lookup(config) else replace(config, draft_length=0)
+        else:
+            layers = int(draft.layers)
     elif draft in ("auto", "self"):
-        request.config = replace(request.config, draft=draft)
+        config = replace(config, draft=draft)
         if draft == "auto" and may_use_mtp and not why_without_draft(call):
-            request.draft = spare_layers(call.base)
+            model = spare_layers(call.base)
     elif isinstance(draft, str):
-        request.draft = None if why_without_draft(call) else named_draft(draft, call.base)
+        model = None if why_without_draft(call) else named_draft(draft, call.base)
     else:
-        request.draft = draft
-    request.tokenizers = _take_tokenizers(call, request.draft)
-    names = ("inputs", call.base.main_input_name)
-    request.prompt = next((value for value in (*call.args, *map(call.kwargs.get, names)) if value is not None), None)
-    request.arguments = {name: value for name, value in call.kwargs.items() if value is not None and name != "inputs"}
+        model = draft
+    tokenizers = _take_tokenizers(call, model)
+    inputs = (*call.args, *map(call.kwargs.get, ("inputs", call.base.main_input_name)))
+    prompt = next((value for value in inputs if value is not None), None)
+    arguments = {name: value for name, value in call.kwargs.items() if value is not None and name != "inputs"}
+    request = Request(call.base, config, model, layers, tokenizers, predicted, prompt, arguments)
+    for reason in refusals:
+        request.fall_back(reason)
     return request
 
 
-def _set_early_exit(request: Request, layers: Any) -> None:
-    most = layer_count(request.target)
+def _why_no_early_exit(target: Any, layers: Any) -> str | None:
+    most = layer_count(target)
     if not (is_count(layers) and 0 < layers <= most):
         raise ValueError(f"assistant_early_exit must be a number of layers from 1 to {most}, not {layers!r}")
-    if compat.ties_layers(request.target):
-        request.fall_back("an early exit cannot cut layers that share keys or inputs; use another draft")
-    elif layers <= (first := compat.first_attention_layer(request.target)):
-        request.fall_back(f"an early exit needs an attention layer; set assistant_early_exit to {first + 1} or more")
-    else:
-        request.early_exit = int(layers)
-        return
-    if not uses_lookup(request.config):
-        request.config = replace(request.config, draft_length=0)
+    if compat.ties_layers(target):
+        return "an early exit cannot cut layers that share keys or inputs; use another draft"
+    if layers <= (first := compat.first_attention_layer(target)):
+        return f"an early exit needs an attention layer; set assistant_early_exit to {first + 1} or more"
+    return None
 
 
 def _take_tokenizers(call: Call, draft: Any) -> tuple[Any, Any] | None:

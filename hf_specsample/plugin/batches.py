@@ -78,9 +78,10 @@ class Answers:
             call.kwargs["num_return_sequences"] = 1
         for name in _RECORDS:
             call.take(name)
-        self._request = request = take_request(call, attached_to(model) or {})
+        request = take_request(call, attached_to(model) or {})
         # Under the other rules, a row's random numbers go by its drafts, and those by its neighbours.
-        request.config = replace(request.config, verification=request.config.verification or "coupled")
+        config = replace(request.config, verification=request.config.verification or "coupled")
+        self._request = replace(request, config=config)
         self._has_users_code = any(call.kwargs.get(name) for name in _USERS_CODE)
         if self._has_users_code and max_batch_size != 1:
             warn_once(

@@ -8,6 +8,7 @@ import queue
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Sequence
+from dataclasses import replace
 from typing import Any, TypeGuard
 
 import torch
@@ -54,8 +55,7 @@ class Worker:
         self._options.setdefault("verification", "coupled")
         self._drafting = drafting
         call = Call(model, model.generate, (), drafting | PLAIN | dict(speculative_config=self._options))
-        self._request = take_request(call, attached_to(model))
-        self._request.predicted = []  # each job brings its own
+        self._request = replace(take_request(call, attached_to(model)), predicted=[])  # each job brings its own
         self._cleared = {name: None for name, value in call.kwargs.items() if value is None}  # of the model's config
         self._shares = not self._base.config.is_encoder_decoder and not routing.why_without_draft(call)
         self._longest = min([compat.context_size(self._base) or 2**31, *compat.rope_switches(self._base)])
