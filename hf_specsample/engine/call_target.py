@@ -136,12 +136,13 @@ class CallTarget(Target):
         if not compat.mask_length(*self._call) == self._prompt > self._cached or config.prefill_chunk_size is not None:
             self._passed_over = f"; nothing faster: {_LATER}"
             return
+        if self._cached and compat.RECURRENT in compat.cache_windows(self.cache):
+            self._passed_over = f"; nothing faster: {_UNDONE}"
+            return
         keeps_prefixes = bool(self._options.prefix_cache) and not self._cached
         ruled_out = {} if keeps_prefixes or len(self._replies) > 1 else dict.fromkeys(("cuda", "modules"), _LATER)
         if not keeps_prefixes and len(self._replies) == 1 and torch_reads_faster(model, self._prompt):
             ruled_out["cpu"] = _LATER
-        if self._cached and compat.RECURRENT in compat.cache_windows(self.cache):
-            ruled_out = dict.fromkeys(("cuda", "cpu", "modules"), _UNDONE)
         real = self._mask(self._prompt)
         choice = self._choose(lambda: (kwargs, real), ruled_out)
         self._move(choice, real, 0, prefixes_of(model) if keeps_prefixes and choice.runner else None)
@@ -203,6 +204,9 @@ class CallTarget(Target):
         """Returns the columns that the cache then has."""
         reader, replies, length = self.reader, self._replies, self._replies[0].rows.length - 1
         if self._adopted is None:
+            if length < self._prompt:  # cut short before its first token, where the runner could only start anew
+                self._stock.store.keep(self._stock.store.rows[0], self._cached)
+                return self._cached
             reader.keep(dict.fromkeys(replies, length))
             return length
         while self._left:

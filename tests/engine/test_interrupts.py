@@ -240,3 +240,20 @@ def test_ctrl_c_at_the_first_token_leaves_what_the_cache_held(runner, sizes):
     with pytest.raises(KeyboardInterrupt):
         speculative(target, draft, streamer=Interrupting(), **inputs, **{CACHE: cache})
     assert cache.get_seq_length() == 9 and torch.equal(cache.layers[-1].keys[:, :, :6], before)
+
+
+@pytest.mark.parametrize("held", [0, 4])
+@pytest.mark.parametrize(("kind", "cache"), CACHES)
+def test_a_processor_that_raises_at_the_first_token_leaves_what_the_cache_held(kind, cache, held):
+    def fail(ids, scores):
+        raise TimeoutError
+
+    target = families.decoder(kind)
+    draft, tape, cache = toys.perturbed(target), Tape(), new_cache(target, cache)
+    inputs = toys.prompts(9)
+    if held:
+        plain(target, input_ids=inputs["input_ids"][:, :held], max_new_tokens=1, **{CACHE: cache})
+    with pytest.raises(TimeoutError):
+        speculative(target, draft, logits_processor=[fail], streamer=tape, **inputs, **{CACHE: cache})
+    assert cache.get_seq_length() == held
+    assert_carries_on(target, draft, cache, tape)
