@@ -19,14 +19,14 @@ _warned: set[str] = set()
 _under_way: list[int] = []
 
 
-def attempt(action: Callable[[], _Result], culprit: str = "the CPU kernels") -> _Result | None:
+def attempt(action: Callable[[], _Result]) -> _Result | None:
     """The result of `action`, or None after a warning. Nothing is remembered, as the cause may pass."""
     try:
         return action()
     except notices.Unfit:
         raise
     except Exception as error:
-        reason = notices.survived(culprit, error)
+        reason = notices.survived("the CPU kernels", error)
         if isinstance(error, ImportError):
             warn_once(f"{reason}, and speculation may not pay. Install the `cpu` extra, or `pip install numba`.")
         else:

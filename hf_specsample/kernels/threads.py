@@ -3,6 +3,7 @@
 Sharing torch's OpenMP pool matters: its threads spin for a while after each operation, and would slow any others down.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -27,12 +28,12 @@ def run(worker: Any, job: np.ndarray) -> None:
     elif parallel := _usable_openmp():
         parallel(worker.address, job.ctypes.data, threads, 0)
     else:
-        helpers = [_pool(os.getpid()).submit(lambda: worker.ctypes(job.ctypes.data)) for _ in range(threads - 1)]
-        try:
-            worker.ctypes(job.ctypes.data)
-        finally:
-            for helper in helpers:
-                helper.result()
+        with contextlib.ExitStack() as ending:
+            try:
+                for _ in range(threads - 1):
+                    ending.callback(_pool(os.getpid()).submit(lambda: worker.ctypes(job.ctypes.data)).result)
+            finally:  # a helper may have begun the job, whose memory an exception would free under it
+                worker.ctypes(job.ctypes.data)
     _check(job)
 
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,29 @@ def test_without_openmp_a_team_gives_the_same_bits(monkeypatch):
     for _ in range(5):
         assert torch.equal(logits_of(model, [20, 27, 30]), expected)
     assert teams and all(team["offers"][0] and team["is_over"][0] for team in teams)
+
+
+def test_ctrl_c_between_two_helpers_waits_for_the_pass_that_the_first_may_lead(monkeypatch):
+    def submit(work):
+        if begun:
+            raise KeyboardInterrupt
+        begun.append(pool.submit(work))
+        return begun[0]
+
+    def recording(layout, **fields):
+        made = record(layout, **fields)
+        teams.extend([made] * (layout is jobs.TEAM))
+        return made
+
+    model, pool, record, begun, teams = llama(vocab_size=256), threads._pool(os.getpid()), jobs.record, [], []
+    logits_of(model, [20])
+    monkeypatch.setattr(threads, "_usable_openmp", lambda: None)
+    monkeypatch.setattr(threads, "_pool", lambda _: types.SimpleNamespace(submit=submit))
+    monkeypatch.setattr(jobs, "record", recording)
+    torch.set_num_threads(3)
+    with pytest.raises(KeyboardInterrupt):
+        logits_of(model, [200])
+    assert begun[0].done() and teams[0]["is_over"][0]
 
 
 def test_a_pass_does_not_wait_for_threads_that_never_come(monkeypatch):

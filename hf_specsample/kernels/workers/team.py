@@ -54,7 +54,7 @@ def _join(address: int) -> None:
 
 @helper
 def _wait(team: Any, looks: int) -> int:
-    if looks >= _PATIENCE and team.give_way:
+    if looks >= _PATIENCE:
         call(team.give_way, 0)
     return looks + 1
 
