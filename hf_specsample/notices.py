@@ -48,6 +48,11 @@ def survived(culprit: str, error: BaseException) -> str:
     return reason
 
 
+def reason_of(culprit: str, error: Exception) -> str:
+    """As `survived`, but what is `Unfit` speaks for itself."""
+    return str(error) if isinstance(error, Unfit) else survived(culprit, error)
+
+
 def _is_library(module: str) -> bool:
     return any(module == name or module.startswith(f"{name}.") for name in _LIBRARIES)
 

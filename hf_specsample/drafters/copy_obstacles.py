@@ -4,6 +4,7 @@ import importlib.util
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import transformers as tf
 
 from .. import notices
@@ -25,8 +26,10 @@ def is_on_card(model: tf.PreTrainedModel) -> bool:
     return capture.is_for(compat.input_device(model).type)
 
 
-def is_made(model: Any) -> bool:
-    return 4 in memory_of(model).copies
+def is_made(model: Any, device: torch.device | None = None) -> bool:
+    """Anywhere, or on that `device`."""
+    copy = memory_of(model).copies.get(4)
+    return copy is not None and device in (None, copy.device)
 
 
 def layers_of(model: tf.PreTrainedModel) -> list[Projection]:
@@ -77,7 +80,7 @@ def in_target(model: tf.PreTrainedModel) -> str | None:
         return f"{NAME} runs only on a CPU or on one CUDA GPU, and the target computes on {device}"
     if on_card and not any(compat.has_offloaded_weights(layer.module) for layer in layers):
         return f"{NAME} pays on a GPU only for a target that is offloaded from it; use a smaller model or a head"
-    if not is_made(model) and (size := size_of(layers, on_card=on_card)) > free_bytes(device):
+    if not is_made(model, device) and (size := size_of(layers, on_card=on_card)) > free_bytes(device):
         return f"{NAME} needs {size / 1e6:,.0f} MB, which is more than the memory that is free"
     return (reason := memory_of(model).no_room) and f"{NAME} {reason}"
 

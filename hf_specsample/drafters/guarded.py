@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..notices import Unfit, survived
+from ..notices import reason_of
 from ..runners.base import Scored
 from ..runners.devices import download
 from ..runners.texts import Text
@@ -62,7 +62,7 @@ class Guarded(Drafter):
         try:
             return None if self.has_failed else method(*arguments)
         except Exception as error:
-            self._fail(str(error) if isinstance(error, Unfit) else survived(self.name, error))
+            self._fail(reason_of(self.name, error))
             return None
 
     def _fail(self, reason: str) -> None:

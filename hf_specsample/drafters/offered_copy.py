@@ -34,16 +34,15 @@ class OfferedCopy(own_copy.SelfDrafter):
         self, call: Prepared, target: Callable[[], Reader], draw: Draw, config: SpeculativeConfig, height: int
     ) -> None:
         """It comes before the prompt is read, so that a long one can have the memory of an earlier call's copy."""
+        self._memory, self._device = memory_of(call.model), compat.input_device(call.model)
         super().__init__(call, target, draw, config)
         self._height = height
-        self._memory, self._device = memory_of(call.model), compat.input_device(call.model)
         self._is_ready = False
-        self._was_freed = self._frees_for(_PROMPT_CACHES * height * compat.mask_length(*call))
+        self._was_freed = self._frees_for(_PROMPT_CACHES * compat.mask_length(*call))
 
     def is_ready(self, repays: Callable[[Outlay], bool]) -> bool:
         if self._was_freed or self._frees_for(0):
             raise Unfit(_TIGHT)
-        super().is_ready(repays)
         if not self._is_ready and self._is_worth_making(repays):
             if reason := self._stale_share and _why_not_made(self._model):
                 raise Unfit(reason)
@@ -64,12 +63,11 @@ class OfferedCopy(own_copy.SelfDrafter):
         passes = stale * _PASSES_TO_MAKE[self._is_offloaded]
         return repays(Outlay(passes, _SECONDS_TO_LOAD, self._memory.written_without_copy))
 
-    @lazy
     def _obstacle(self) -> str | None:
         """One that is quick to see. To look for the others walks the whole model, which a short call would feel."""
         if (self._is_on_card or self._device.type != "cpu") and not self._is_offloaded:
             return f"{NAME} pays on a GPU only for a target that is offloaded from it"
-        return copy_obstacles.in_call(self._call, self._config)
+        return None
 
     @lazy
     def _stale_share(self) -> float:
@@ -95,11 +93,11 @@ class OfferedCopy(own_copy.SelfDrafter):
         return self._memory.copies[4].weights // 8  # a quarter of its bytes
 
     def _frees_for(self, tokens: int) -> bool:
-        """Free the copy unless there is room for the cache of so many `tokens`, and some besides."""
+        """Free the copy unless there is room for the cache of so many `tokens` a row, and some besides."""
         memory = self._memory
         if memory.has_room_for_copy or not is_made(self._model):
             return False
-        needed = bytes_for(self._model, tokens) if tokens else 0
+        needed = self._height * bytes_for(self._model, tokens) if tokens else 0
         if free_bytes(self._device) >= needed + self._reserve:
             return False
         memory.copies.pop(4, None)
@@ -123,12 +121,12 @@ def spare_bytes(device: torch.device) -> int:
 def _why_not_made(model: Any) -> str | None:
     if reason := copy_obstacles.in_target(model):
         return reason
-    memory = memory_of(model)
-    if memory.has_room_for_copy or is_made(model):
+    memory, device = memory_of(model), compat.input_device(model)
+    if memory.has_room_for_copy or is_made(model, device):
         return None
     if memory.has_room_for_copy is False:
         return f"{NAME} has no room in max_memory"
     size = copy_obstacles.size_of(copy_obstacles.layers_of(model), on_card=copy_obstacles.is_on_card(model))
-    if size > spare_bytes(compat.input_device(model)):
+    if size > spare_bytes(device):
         return f"{NAME} needs {size / 1e6:,.0f} MB, which is more than half of the memory that is free"
     return None

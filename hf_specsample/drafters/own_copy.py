@@ -17,7 +17,7 @@ from ..runners.reader import Reader
 from ..runners.stock import StockRunner
 from ..runners.texts import Excerpt
 from . import copy_obstacles
-from .base import Drafter, Draw, Outlay
+from .base import Drafter, Draw
 from .draft import Draft
 
 
@@ -28,16 +28,13 @@ class SelfDrafter(Drafter):
 
     def __init__(self, call: Prepared, target: Callable[[], Reader], draw: Draw, config: SpeculativeConfig) -> None:
         """`target` gives the target's reader."""
-        self._call, self._model, self._config = call, call.model, config
+        self._model = call.model
         self._is_on_card = copy_obstacles.is_on_card(call.model)
         self._target = target
         self._draw = draw
         self._on_store: Runner | None = None
-
-    def is_ready(self, repays: Callable[[Outlay], bool]) -> bool:
-        if self._obstacle:
-            raise Unfit(self._obstacle)
-        return True
+        if reason := copy_obstacles.in_call(call, config) or self._obstacle():
+            raise Unfit(reason)
 
     def propose(self, draft: Draft) -> None:
         target, is_clean = self._target(), False
@@ -78,9 +75,8 @@ class SelfDrafter(Drafter):
         self._on_store = self._on_store or on_modules(view, target.store)
         return self._on_store
 
-    @lazy
     def _obstacle(self) -> str | None:
-        return copy_obstacles.in_call(self._call, self._config) or copy_obstacles.in_target(self._model)
+        return copy_obstacles.in_target(self._model)
 
     @lazy
     def _rounded(self) -> Any:

@@ -22,7 +22,7 @@ from ..drafters.other_tokenizer import OtherTokenizerDrafter
 from ..drafters.own_copy import SelfDrafter
 from ..drafters.prediction import PredictionDrafter
 from ..memory import lock, memory_of
-from ..notices import Unfit, survived
+from ..notices import Unfit, reason_of, survived
 from ..runners import caches, compat
 from ..runners.base import Prepared, Taps
 from ..runners.cuda import capture
@@ -114,8 +114,9 @@ def make_drafters(
         makers.append(lambda: _model_drafter(request, call, height, target, recent))
     elif config.draft == "self":
         makers.append(lambda: SelfDrafter(call, target, draw, config))
+    offer = functools.partial(OfferedCopy, call, target, draw, config, height)
     if _offers_copy(request):
-        makers.append(lambda: OfferedCopy(call, target, draw, config, height))
+        makers.append(offer)
     if request.predicted is not None:
         makers.append(PredictionDrafter)
     if uses_lookup(config):
@@ -129,8 +130,11 @@ def make_drafters(
         try:
             drafters.append(make())
         except Exception as error:  # a draft must never be the reason that a call fails
-            tell = request.fall_back if config.draft != "auto" else functools.partial(request.leave_out, "the draft")
-            tell(str(error) if isinstance(error, Unfit) else survived("setting up the draft", error))
+            reason = reason_of("setting up the draft", error)
+            if make is offer or config.draft == "auto":
+                request.leave_out(OfferedCopy.name if make is offer else "the draft", reason)
+            else:
+                request.fall_back(reason)
     return drafters
 
 

@@ -81,8 +81,9 @@ class SelfCheck:
                 if not findings[key] and has_moved():
                     findings[key] = "a module of the target keeps state between passes"
         except Exception as error:
-            if back_end is None or notices.is_out_of_memory(error):  # not remembered: the cause may pass
-                return notices.survived("scoring several tokens in one pass of the target", error)
+            may_pass = isinstance(error, notices.Unfit) or notices.is_out_of_memory(error)
+            if back_end is None or may_pass:  # so it is not remembered
+                return notices.reason_of("scoring several tokens in one pass of the target", error)
             notices.log.debug("a runner failed its self-check", exc_info=error)
             findings[key] = f"it does not run over our KV store ({type(error).__name__})"
         return findings[key]

@@ -8,7 +8,7 @@ import transformers as tf
 from torch import nn
 
 from ..kernels.faults import loading
-from ..notices import Unfit
+from ..notices import Unfit, reason_of
 from . import compat, obstacles
 from .base import NO_TAPS, Prepared, Runner, Taps
 from .check import SelfCheck
@@ -104,8 +104,8 @@ def choose(
             if reason := check.of_back_end(back_end.checked_as, length):
                 raise Unfit(reason)
             return Choice(runner, passed_over)
-        except Unfit as error:
-            passed_over += f"; not {back_end.name}: {error}"
+        except Exception as error:
+            passed_over += f"; not {back_end.name}: {reason_of('opening it', error)}"
     return Choice(None, passed_over)
 
 

@@ -10,6 +10,7 @@ from hf_specsample.drafters.copy_obstacles import NAME
 from hf_specsample.drafters.offered_copy import is_made
 from hf_specsample.engine.drafting import make_copy_now
 from hf_specsample.engine.request import Request
+from hf_specsample.memory import memory_of
 
 from .. import toys
 from ..clocks import priced
@@ -76,6 +77,14 @@ def test_it_is_not_made_again_for_each_step_of_training(target):
 def test_it_takes_only_memory_that_is_spare(target, monkeypatch):
     monkeypatch.setattr(offered_copy, "free_bytes", lambda _: 10**6)
     assert "memory" in write(target, 200).unused[NAME] and not is_made(target)
+
+
+def test_a_copy_on_another_device_does_not_excuse_it_from_that(target, monkeypatch):
+    own_copy.made_copy(target)
+    copies = memory_of(target).copies
+    copies[4] = elsewhere = copies[4]._replace(device=torch.device("meta"), marks=[])
+    monkeypatch.setattr(offered_copy, "spare_bytes", lambda _: 1000)
+    assert "memory" in write(target, 200).unused[NAME] and copies[4] is elsewhere
 
 
 @pytest.mark.parametrize("readings", [0, 8], ids=["before the prompt", "in the reply"])

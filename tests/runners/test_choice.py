@@ -11,7 +11,8 @@ import torch
 import transformers as tf
 
 import hf_specsample
-from hf_specsample.runners import obstacles
+from hf_specsample.notices import Unfit
+from hf_specsample.runners import choice, obstacles
 from hf_specsample.runners.base import NO_TAPS, Prepared, Taps
 
 from .. import families, toys
@@ -53,6 +54,27 @@ def test_the_kernels_say_what_they_cannot_run(wide):
     assert runner_for(families.adapted(wide, families.lora(use_dora=True))) == (
         "modules; not cpu: a part of a layer has been replaced, adapted or quantised"
     )
+
+
+def test_a_back_end_that_cannot_be_opened_is_passed_over(monkeypatch, survived):
+    def broken(model, store):
+        raise ImportError("no such library")
+
+    monkeypatch.setattr(choice, "BACK_ENDS", (choice.MODULES._replace(name="new", open=broken), choice.MODULES))
+    assert runner_for(toys.causal_lm()) == "modules; not new: opening it failed (ImportError: no such library)"
+
+
+def test_what_is_unfit_only_in_one_self_check_is_not_remembered(monkeypatch):
+    def checked_as(model, store):
+        if is_short:
+            raise Unfit("memory is short")
+        return choice.on_modules(model, store)
+
+    monkeypatch.setattr(choice, "BACK_ENDS", (choice.MODULES._replace(checked_as=checked_as),))
+    target, is_short = toys.causal_lm(), True
+    assert runner_for(target) == "stock; not modules: memory is short"
+    is_short = False
+    assert runner_for(target) == "modules"
 
 
 def test_a_call_that_stock_generate_takes_has_no_runner():

@@ -118,7 +118,7 @@ class TunedPlanner(Planner):
         costly = [
             drafter for drafter in chances if not (drafter.is_free or drafter is copy or self._is_unmeasured(drafter))
         ]
-        guessers = [drafter for drafter in self._drafters if drafter.is_free]
+        guessers = [drafter for drafter in self._drafters if drafter.is_free and not drafter.is_standby]
         guessers += [drafter for drafter in costly if self._repays(drafter, chances[drafter], draft)]
         return Cascade(copy, guessers, self._appraisal, self._known, self._clock)
 

@@ -163,6 +163,12 @@ def test_lookup_stands_in_where_it_cannot_run():
         assert_uses_lookup(llama().double(), "no kernel", dict(draft="self"))
 
 
+def test_its_obstacle_is_named_though_no_round_has_room_to_draft():
+    config, reason = SELF | dict(fast_kernels=False), "fast_kernels is False"
+    with pytest.warns(UserWarning, match=reason):
+        speculative(llama(), None, config=config, fallback=reason, max_new_tokens=1, **toys.prompts())
+
+
 def test_lookup_stays_off_if_it_was_switched_off():
     with pytest.warns(UserWarning, match="no kernel"):
         stats = assert_same(llama().double(), None, config=SELF | dict(lookup=False), fallback="no kernel", **REPEATING)

@@ -10,7 +10,9 @@ import torch
 
 import hf_specsample
 from hf_specsample.drafters import own_copy
+from hf_specsample.drafters.lookup import LookupDrafter
 from hf_specsample.drafters.own_copy import SelfDrafter, made_copy
+from hf_specsample.engine import drafting
 from hf_specsample.engine.planning.cascade import NAME, Cascade
 
 from ... import toys
@@ -172,3 +174,12 @@ def test_a_guesser_that_fails_leaves_the_copy_drafting(survived):
             target, draft, config=None, fallback="the draft", seeds=[0], max_new_tokens=100, **toys.prompts()
         )
     assert stats.tokens_per_round > 3
+
+
+def test_a_standby_is_not_asked_beside_the_copy(monkeypatch):
+    (target, draft), standby, make = with_copy(), LookupDrafter(is_standby=True), drafting.make_drafters
+    standby.name, standby.propose = "the standby", mock.Mock()
+    monkeypatch.setattr(drafting, "make_drafters", lambda *arguments: [*make(*arguments), standby])
+    with priced(**PRICES):
+        speculative(target, draft, config={}, max_new_tokens=120, **toys.prompts())
+    assert NAME in hf_specsample.last_stats(target).drafters and not standby.propose.called
