@@ -46,7 +46,7 @@ class Stack:
         sizes = -(-np.array(list(program.buffers.values())) // LINE) * LINE
         self._offsets, self._scratch = sizes.cumsum() - sizes, int(sizes.sum())  # in bytes a token
         self._worker = pass_worker()
-        team_worker()
+        team_worker()  # compiled now, while a fault can still be survived
         self._job = jobs.record(jobs.PASS, token_worker=token_worker().address, series_worker=series_worker().address)
 
     def run(

@@ -6,8 +6,7 @@ import torch
 import hf_specsample
 from hf_specsample import enable, last_stats, load_pair
 from hf_specsample.drafters import offered_copy, own_copy
-from hf_specsample.drafters.copy_obstacles import NAME
-from hf_specsample.drafters.offered_copy import is_made
+from hf_specsample.drafters.copy_obstacles import NAME, is_made
 from hf_specsample.engine.drafting import make_copy_now
 from hf_specsample.engine.request import Request
 from hf_specsample.memory import memory_of

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...kernels.faults import loading
 from ...lazy import lazy
+from ...memory import memory_of
 from ...notices import Unfit
 from ...runners import compat
 from ...runners.attention import additive
@@ -76,7 +77,8 @@ class Eagle3Drafter(HeadDrafter):
         store = KVStore((), self._options.height)  # its layers take one mask, and each cuts its own window from that
         if self._options.kernels and _suits_a_copy(self._head):
             with contextlib.suppress(Unfit):
-                _on_cpu(self._network, store)  # so that no copy is made in vain
+                if 8 not in memory_of(self._head).copies:
+                    _on_cpu(self._network, store)  # so that none is made in vain
                 rounded = Eagle3Network(int8_view(self._head), self._target)
                 runner, self._network = _on_cpu(rounded, store), rounded
                 return [runner]

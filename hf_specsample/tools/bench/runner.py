@@ -9,7 +9,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from ...config import SpeculativeConfig
-from ...drafters.offered_copy import is_made
+from ...drafters.copy_obstacles import is_made
 from ...engine.drafting import make_copy_now
 from ...engine.request import Request
 from ...plugin.entry import disable
